@@ -1,0 +1,69 @@
+// Everything that only a GPU compiler understands. The host twin is tests/emulator/ptx_twin.h.
+#include "common.cuh"
+
+#ifndef NMSPARSE_PTX_CUH
+#define NMSPARSE_PTX_CUH
+
+// The block's dynamic shared memory.
+template <class T> __device__ __forceinline__ T* dynamic_shared() {
+    extern __shared__ __align__(128) unsigned char dynamic_shared_bytes[];
+    return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+__device__ __forceinline__ u32 shared_address(const void* pointer) {
+    return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Start a copy of BYTES bytes from global to shared memory, or of zeros unless `valid`.
+template <int BYTES> __device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
+    static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+    const u32 target = shared_address(to);
+    const u64 source = __cvta_generic_to_global(from);
+    const u32 read = valid ? BYTES : 0;
+    if constexpr (BYTES == 16) {  // only this size can bypass L1
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(target), "l"(source), "r"(read) : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                     :: "r"(target), "l"(source), "n"(BYTES), "r"(read) : "memory");
+    }
+}
+
+// Close this thread's current group of copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for all of this thread's groups but the newest PENDING.
+template <int PENDING> __device__ __forceinline__ void wait_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+// Load four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m; lane 4r + p receives
+// elements 2p and 2p + 1 of row r of each matrix, or of column r if TRANSPOSE.
+template <bool TRANSPOSE> __device__ __forceinline__ void load_matrices(u32 (&m)[4], const void* row) {
+    if constexpr (TRANSPOSE) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
+    }
+}
+
+// c += a b on tensor cores, for a 16x16 a and a 16x8 b. Lane 4g + p holds, in pairs from column 2p:
+// a at (row g, g + 8) x (column 2p, 2p + 8), rows first; b transposed, at row g; c at rows g and g + 8.
+template <class T> __device__ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (is_same<T, __half>) {
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+                     " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    } else {
+        static_assert(is_same<T, __nv_bfloat16>);
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+                     " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    }
+}
+
+#endif

@@ -1,0 +1,170 @@
+"""Compile and launch CUDA kernels, and allocate device memory.
+
+This is the only module of the back end that touches CuPy. Launchers call it as ``runtime.launch(...)``
+and otherwise use only the shape, strides, dtype and views of their arrays, which lets the test emulator
+run them on NumPy arrays. Everything happens on the current device and stream, and nothing synchronises.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from importlib import resources
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+Array: TypeAlias = Any  # cupy.ndarray
+
+WARP = 32
+MAX_GRID = (2**31 - 1, 65_535, 65_535)
+COMPILE_OPTIONS = ("--std=c++17",)
+
+CPP_TYPES = {
+    np.dtype(np.bool_): "bool",
+    np.dtype(np.int8): "signed char",
+    np.dtype(np.int16): "short",
+    np.dtype(np.int32): "int",
+    np.dtype(np.int64): "long long",
+    np.dtype(np.uint8): "unsigned char",
+    np.dtype(np.uint16): "unsigned short",
+    np.dtype(np.uint32): "unsigned int",
+    np.dtype(np.uint64): "unsigned long long",
+    np.dtype(np.float16): "__half",
+    np.dtype(ml_dtypes.bfloat16): "__nv_bfloat16",
+    np.dtype(np.float32): "float",
+    np.dtype(np.float64): "double",
+}
+
+_OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+class Kernel(NamedTuple):
+    """A ``__global__`` function: its file in ``kernels_cu`` and its name with any template arguments."""
+
+    file: str
+    expression: str
+
+
+class Limits(NamedTuple):
+    """What a launcher may know about a device."""
+
+    multiprocessors: int
+    shared_per_block: int  # bytes, static and dynamic together
+    shared_per_multiprocessor: int
+
+
+def kernel(file: str, name: str, *template_args: np.dtype | bool | int | str) -> Kernel:
+    """Name an instantiation, which is compiled when first launched. A string argument is C++."""
+    if not template_args:
+        return Kernel(file, name)
+    return Kernel(file, f"{name}<{', '.join(map(cpp, template_args))}>")
+
+
+def cpp(value: np.dtype | bool | int | str) -> str:
+    """Spell a template argument."""
+    if isinstance(value, np.dtype):
+        return CPP_TYPES[value]
+    return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
+
+
+@functools.cache
+def source(file: str) -> str:
+    """Return a file of ``kernels_cu`` with our own headers pasted in.
+
+    CuPy's disk cache hashes the source string, so it would miss a change in a header read from disk.
+    """
+    seen = {file}
+
+    def paste_once(include: re.Match[str]) -> str:
+        if include[1] in seen:
+            return ""
+        seen.add(include[1])
+        return expand(include[1])
+
+    def expand(name: str) -> str:
+        text = resources.files("nmsparse.kernels_cu").joinpath(name).read_text(encoding="utf-8")
+        return _OWN_INCLUDE.sub(paste_once, text)
+
+    return expand(file)
+
+
+def launch(
+    kernel: Kernel, grid: int | tuple[int, ...], threads: int, args: Sequence[Any], shared: int = 0
+) -> None:
+    """Launch ``grid`` blocks of ``threads`` threads with ``shared`` bytes of dynamic shared memory.
+
+    CUDA checks no argument. A pointer is an array or None; anything else is a NumPy scalar of exactly
+    the parameter's type, structured for a struct.
+    """
+    function = _load(kernel, _cupy().cuda.runtime.getDevice())
+    # CuPy passes a struct by value when it comes as a NumPy array of one element.
+    values = tuple([np.asarray(arg) if type(arg) is np.void else arg for arg in args])
+    function(grid if isinstance(grid, tuple) else (grid,), (threads,), values, shared_mem=shared)
+
+
+def limits() -> Limits:
+    """Return the limits of the current device."""
+    return _limits(_cupy().cuda.runtime.getDevice())
+
+
+def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Allocate a C-contiguous array, aligned to 256 bytes."""
+    return _cupy().empty(shape, dtype)
+
+
+def full(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Array:
+    """Allocate a C-contiguous array that holds ``value`` everywhere."""
+    return _cupy().full(shape, value, dtype)
+
+
+def address(array: Array) -> int:
+    """Return the address of an array's first element."""
+    return array.data.ptr
+
+
+def element_strides(array: Array) -> tuple[int, ...]:
+    """Return an array's strides counted in elements."""
+    return tuple([stride // array.itemsize for stride in array.strides])
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Return how many pieces of ``size`` cover ``count``."""
+    return -(-count // size)
+
+
+@functools.cache
+def _cupy() -> ModuleType:
+    import cupy
+
+    return cupy
+
+
+@functools.cache
+def _limits(device: int) -> Limits:
+    attributes = _cupy().cuda.Device(device).attributes
+    capability = attributes["ComputeCapabilityMajor"], attributes["ComputeCapabilityMinor"]
+    if capability < (8, 0):
+        raise RuntimeError(
+            f"CUDA device {device} has compute capability {capability[0]}.{capability[1]}, and nmsparse "
+            "needs 8.0 (Ampere) or later; move the arrays to the CPU"
+        )
+    return Limits(
+        attributes["MultiProcessorCount"],
+        attributes["MaxSharedMemoryPerBlockOptin"],
+        attributes["MaxSharedMemoryPerMultiprocessor"],
+    )
+
+
+@functools.cache
+def _load(kernel: Kernel, device: int) -> Any:
+    shared_per_block = _limits(device).shared_per_block
+    module = _cupy().RawModule(
+        code=source(kernel.file), options=COMPILE_OPTIONS, name_expressions=[kernel.expression]
+    )
+    function = module.get_function(kernel.expression)
+    # This only lifts the 48 KB cap; occupancy follows what each launch asks for.
+    function.max_dynamic_shared_size_bytes = shared_per_block - function.shared_size_bytes
+    return function

@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import devices, emulator
+
+settings.register_profile(
+    "nmsparse",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    # `device` keeps no state between examples, and the first example compiles its kernels.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("nmsparse")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not devices.has_gpu():
+        pytest.skip("needs a CUDA device")
+
+
+CUDA_DEVICES = [
+    pytest.param("emulated", marks=pytest.mark.emulated),
+    pytest.param("gpu", marks=pytest.mark.gpu),
+]
+
+
+def open_device(name, monkeypatch):
+    if name == "emulated":
+        emulator.install(monkeypatch)
+    return devices.Gpu() if name == "gpu" else devices.Host(name)
+
+
+@pytest.fixture(params=["cpu", *CUDA_DEVICES])
+def device(request, monkeypatch):
+    """Run the test on each back end. ``device.put`` and ``device.get`` carry NumPy arrays there and back."""
+    return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CUDA_DEVICES)
+def cuda_device(request, monkeypatch):
+    """Like ``device``, for tests that concern only the CUDA kernels."""
+    return open_device(request.param, monkeypatch)

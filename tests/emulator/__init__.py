@@ -1,0 +1,19 @@
+"""Runs the unchanged CUDA source on the host, under sanitizers. See docs/cuda.md."""
+
+import importlib
+
+from nmsparse import _backends
+from nmsparse._cuda import runtime
+
+from . import host_runtime
+from .errors import KernelFault, LaunchRefused
+from .host_runtime import launch_source
+
+__all__ = ["KernelFault", "LaunchRefused", "install", "launch_source"]
+
+
+def install(monkeypatch):
+    """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
+    monkeypatch.setattr(_backends, "select", lambda on_gpu: importlib.import_module("nmsparse._cuda"))
+    for name in ("address", "empty", "full", "launch", "limits"):
+        monkeypatch.setattr(runtime, name, getattr(host_runtime, name))

@@ -1,0 +1,172 @@
+"""The emulator computes what a GPU would, and catches one planted bug of each kind."""
+
+import mmap
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from tensor_layouts import atoms_nv
+
+from nmsparse._cuda import runtime
+from tests.emulator import KernelFault, LaunchRefused, host_runtime, install, launch_source
+
+pytestmark = pytest.mark.emulated
+
+SOURCE = runtime.source("ptx.cuh") + Path(__file__).with_name("probes.cu").read_text()
+THREADS = 64
+BUGS = [
+    "NONE",
+    "NO_BARRIER_BEFORE_READ",
+    "NO_BARRIER_BEFORE_OVERWRITE",
+    "SHUFFLE_AS_BARRIER",
+    "GLOBAL_OVERRUN",
+    "STATIC_SHARED_OVERRUN",
+    "DYNAMIC_SHARED_OVERRUN",
+    "MISALIGNED_LOAD",
+    "INDEX_OVERFLOW",
+    "DIVERGENT_SHUFFLE",
+    "DIVERGENT_BARRIER",
+    "WRITE_TO_INPUT",
+    "WRITE_BETWEEN_ELEMENTS",
+    "BLOCKS_COLLIDE",
+    "UNWRITTEN_STATIC_SHARED",
+    "UNWRITTEN_DYNAMIC_SHARED",
+    "COPY_NOT_AWAITED",
+    "OUTPUT_NOT_WRITTEN",
+]
+
+
+@pytest.fixture(autouse=True)
+def emulated(monkeypatch):
+    install(monkeypatch)
+
+
+def reverse(bug, grid=2, threads=THREADS, shared=4 * THREADS, edit_args=tuple):
+    x = host_runtime.empty(2 * THREADS, np.float32)
+    x[:] = np.arange(x.size)
+    y = host_runtime.empty(4 * THREADS, np.float32)[::2]
+    args = edit_args([x, y, np.int32(2), np.int32(BUGS.index(bug))])
+    launch_source(SOURCE, "reverse<64>", grid, threads, args, shared)
+    return y
+
+
+def test_a_correct_kernel_passes():
+    np.testing.assert_array_equal(reverse("NONE"), np.arange(128).reshape(2, 64)[:, ::-1].ravel())
+
+
+@pytest.mark.parametrize(
+    ("bug", "report"),
+    [
+        ("NO_BARRIER_BEFORE_READ", "data race"),
+        ("NO_BARRIER_BEFORE_OVERWRITE", "data race"),
+        ("SHUFFLE_AS_BARRIER", "data race"),
+        ("GLOBAL_OVERRUN", "AddressSanitizer"),
+        ("STATIC_SHARED_OVERRUN", "AddressSanitizer"),
+        ("DYNAMIC_SHARED_OVERRUN", "AddressSanitizer"),
+        ("MISALIGNED_LOAD", "misaligned address"),
+        ("INDEX_OVERFLOW", "signed integer overflow"),
+        ("DIVERGENT_SHUFFLE", "divergent warp"),
+        ("DIVERGENT_BARRIER", "divergent block"),
+        ("WRITE_TO_INPUT", "const argument 0"),
+        ("WRITE_BETWEEN_ELEMENTS", "outside the elements"),
+        ("BLOCKS_COLLIDE", "depends on the order"),
+    ],
+)
+def test_a_planted_fault_is_reported(bug, report):
+    with pytest.raises(KernelFault, match=report):
+        reverse(bug)
+
+
+@pytest.mark.parametrize("bug", BUGS[BUGS.index("UNWRITTEN_STATIC_SHARED") :])
+def test_memory_that_nothing_wrote_is_poison(bug):
+    assert np.isnan(reverse(bug)).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"grid": 0}, "grid"),
+        ({"grid": (1, 65_536)}, "grid"),
+        ({"threads": 2048}, "threads"),
+        ({"shared": 163 << 10}, "shared memory"),
+        ({"edit_args": lambda args: args[:3]}, "3 arguments for 4"),
+        ({"edit_args": lambda args: [*args[:3], 0]}, "argument 3"),
+        ({"edit_args": lambda args: [*args[:3], np.int64(0)]}, "argument 3"),
+        ({"edit_args": lambda args: [*args[:3], np.float32(0)]}, "argument 3"),
+        ({"edit_args": lambda args: [args[0].astype(np.float64), *args[1:]]}, "argument 0"),
+    ],
+)
+def test_a_bad_launch_is_refused(change, reason):
+    with pytest.raises(LaunchRefused, match=reason):
+        reverse("NONE", **change)
+
+
+def scale(x, factor):
+    y = host_runtime.empty(32, np.float32)
+    arguments = np.dtype([("factor", "f4"), ("stride", "i8")], align=True)
+    launch_source(SOURCE, "scale", 1, 32, [x, y, np.void((factor, x.strides[0] // 4), arguments)])
+    return y
+
+
+def test_subnormals_are_flushed():
+    assert not scale(np.full(32, 1e-40, np.float32), 1e10).any()
+    assert not scale(np.full(32, 1e-30, np.float32), 1e-10).any()
+
+
+@pytest.mark.parametrize("stride", [1, -3, 0, 2**25])
+def test_arrays_keep_their_strides(stride):
+    memory = np.frombuffer(mmap.mmap(-1, 4 * (31 * abs(stride) + 1)), np.float32)  # mostly untouched
+    x = memory[::stride] if stride else np.broadcast_to(np.float32(3), 32)
+    if stride:
+        x[:] = np.arange(32)
+    np.testing.assert_array_equal(scale(x, 2), 2 * x)
+
+
+def test_warp_and_block_operations():
+    out = host_runtime.empty((9, THREADS), np.uint32)
+    total = host_runtime.full(1, 0, np.uint32)
+    launch_source(SOURCE, "collectives", 1, THREADS, [out, total])
+    t = np.arange(THREADS)
+    expected = [
+        t // 8 * 8 + 3,
+        np.where(t % 8 >= 2, t - 2, t),
+        np.where(t % 16 < 13, t + 3, t),
+        t ^ 5,
+        np.where(t < 32, 0xFFFFFFFF, 0xFF),
+        t < 32,
+        t * 0 + 40,
+        t * 0 + 1,
+        t * 0,
+    ]
+    np.testing.assert_array_equal(out, expected)
+    assert total[0] == t.sum()
+
+
+def fragment_indices(layout, count, step=1):
+    """Return the index that CuTe assigns to each value of each lane."""
+    return np.array([[layout(lane, value * step) // step for value in range(count)] for lane in range(32)])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_mma_has_the_fragment_layouts_of_cute(dtype):
+    atom = atoms_nv.SM80_16x8x16_F32F16F16F32_TN
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.integers(-8, 9, shape) for shape in [(16, 16), (8, 16), (16, 8)])
+
+    def fragments(matrix, layout, dtype):
+        return matrix.ravel("F")[fragment_indices(layout, matrix.size // 32)].astype(dtype)
+
+    sums = fragments(c, atom.c_layout, np.float32)
+    args = [sums, fragments(a, atom.a_layout, dtype), fragments(b, atom.b_layout, dtype)]
+    launch_source(SOURCE, f"multiply<{runtime.cpp(np.dtype(dtype))}>", 1, 32, args)
+    np.testing.assert_array_equal(sums, fragments(c + a @ b.T, atom.c_layout, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("transpose", "atom"), [("false", atoms_nv.SM75_U32x4_LDSM_N), ("true", atoms_nv.SM75_U16x8_LDSM_T)]
+)
+def test_load_matrices_has_the_layouts_of_cute(transpose, atom):
+    rows = fragment_indices(atom.src_layout_bits, 8, step=16).astype(np.uint16)
+    launch_source(SOURCE, f"load<{transpose}>", 1, 32, [rows])
+    np.testing.assert_array_equal(rows, fragment_indices(atom.dst_layout_bits, 8, step=16))
