@@ -1,0 +1,145 @@
+"""Pruning one layer."""
+
+from functools import partial
+from types import ModuleType
+
+import ml_dtypes
+import numpy as np
+
+from .. import _arrays
+from .._arrays import Array
+from .._checks import check_pattern
+from ..masks import SOLVERS, apply_mask, nm_mask, transposable_mask
+from .alps import alps
+from .problem import MaskOf, Problem
+from .sparsegpt import sparsegpt
+from .wanda import wanda_scores
+
+METHODS = ("magnitude", "wanda", "sparsegpt", "alps")
+
+_ASYMMETRY_LIMIT = 0.01  # of the largest entry; above the rounding of bfloat16
+
+
+def prune_layer(
+    w: Array,
+    n: int,
+    m: int,
+    *,
+    method: str | None = None,
+    gram: Array | None = None,
+    solver: str = "exact",
+    transposable: bool = True,
+    pad: bool = False,
+) -> Array:
+    """Return the weights `w`, of shape (out, in), with `n` kept of every `m`.
+
+    Given ``gram = X.T @ X`` of the layer's inputs X, the result P keeps ``X @ P.T`` close to
+    ``X @ w.T``. A GPT-2 ``Conv1D`` stores (in, out): pass its transpose.
+
+    Parameters
+    ----------
+    method
+        "magnitude" (the default without `gram`) and "wanda" only choose a mask. "sparsegpt" (the
+        default with `gram`) and "alps" also update the kept weights; ALPS is better and slower.
+    solver
+        The solver of `transposable_mask`.
+    transposable
+        If false, the mask is an ordinary N:M one along the inputs, and `solver` plays no part.
+    pad
+        Accept a shape that `m` does not divide, as `transposable_mask` does.
+
+    Examples
+    --------
+    >>> x, w = np.random.default_rng(0).standard_normal((2, 64, 64))
+    >>> int(np.count_nonzero(prune_layer(w, 8, 16, gram=x.T @ x)))
+    2048
+    """
+    n, m = check_pattern(n, m)
+    method = choose_method(method, solver, "gram", is_calibrated=gram is not None)
+    mask_of = partial(transposable_mask, solver=solver) if transposable else nm_mask
+    with _arrays.borrow(w=w, gram=gram) as call:
+        w, gram = call.arrays
+        _check_layer(w, gram, m, transposable, pad)
+        if method == "magnitude" or w.size == 0:
+            return call.give(apply_mask(w, mask_of(w, n, m, pad=pad)))
+        # The scores are finite because the inputs are, and checking again would stall a GPU.
+        mask_of = partial(mask_of, n=n, m=m, pad=pad, check_finite=False)
+        return call.give(_prune_with_gram(call.xp, w, gram, m, method, mask_of))
+
+
+def choose_method(method: str | None, solver: str, calibration: str, *, is_calibrated: bool) -> str:
+    """Check the two names and fill in the default method. `calibration` names what a method may need."""
+    if solver not in SOLVERS:
+        raise ValueError(f"solver must be one of {', '.join(SOLVERS)}, got {solver!r}")
+    if method is None:
+        return "sparsegpt" if is_calibrated else "magnitude"
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, got {method!r}")
+    if method != "magnitude" and not is_calibrated:
+        raise ValueError(f"the method {method!r} needs {calibration}; without it, only 'magnitude' works")
+    return method
+
+
+def _check_layer(w: Array, gram: Array | None, m: int, transposable: bool, pad: bool) -> None:
+    _arrays.check_dtype("w", w, _arrays.FLOATS)
+    if w.ndim != 2:
+        raise ValueError(
+            f"w must have the shape (out, in), got {w.shape}; prune a stack one matrix at a time"
+        )
+    if not pad and (w.shape[1] % m or (transposable and w.shape[0] % m)):
+        raise ValueError(f"w has the shape {w.shape}, which m={m} does not divide; pass pad=True")
+    if gram is not None:
+        _arrays.check_dtype("gram", gram, _arrays.FLOATS + _arrays.INTEGERS)
+        if gram.shape != (w.shape[1],) * 2:
+            raise ValueError(
+                f"gram has the shape {gram.shape}, but w of shape (out, in) = {w.shape} needs (in, in); "
+                "pass X.T @ X, and transpose weights that are stored as (in, out)"
+            )
+
+
+def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str, mask_of: MaskOf) -> Array:
+    dtype = _working_dtype(w)
+    unit_w, w_scale = _normalised(xp, "w", w, dtype)
+    unit_gram = _unit_gram(xp, gram, dtype)
+    if method == "wanda":
+        return apply_mask(w, mask_of(wanda_scores(xp, unit_w, unit_gram)))
+
+    missing = -w.shape[1] % m
+    if missing:  # as dead inputs with no weight
+        unit_w, unit_gram = xp.pad(unit_w, ((0, 0), (0, missing))), xp.pad(unit_gram, (0, missing))
+    problem = Problem.pose(xp, unit_w, unit_gram)
+    del unit_w, unit_gram
+    pruned, mask = sparsegpt(problem, m, mask_of) if method == "sparsegpt" else alps(problem, mask_of)
+
+    # An updated weight can outgrow its type: float16 ends at 65,504.
+    largest = float(ml_dtypes.finfo(w.dtype).max)
+    with np.errstate(over="ignore"):
+        restored = xp.clip(pruned / problem.scales * w_scale, -largest, largest).astype(w.dtype)
+    return apply_mask(restored[:, : w.shape[1]], mask[:, : w.shape[1]])
+
+
+def _working_dtype(array: Array) -> type:
+    return np.float64 if array.dtype == np.float64 else np.float32
+
+
+def _normalised(xp: ModuleType, name: str, array: Array, dtype: type) -> tuple[Array, float]:
+    """Divide by the largest magnitude, so that squares neither overflow nor vanish; return that too."""
+    array = array.astype(_working_dtype(array), order="C")
+    scale = float(xp.abs(array).max())
+    if not np.isfinite(scale):
+        where = tuple(int(i) for i in xp.argwhere(~xp.isfinite(array))[0])
+        raise ValueError(f"{name} is not finite: {name}{list(where)} is {float(array[where])}")
+    array /= scale or 1.0
+    return array.astype(dtype, copy=False), scale
+
+
+def _unit_gram(xp: ModuleType, gram: Array, dtype: type) -> Array:
+    """The Gram matrix with a mean diagonal of 1. If no input was ever active, all count alike."""
+    gram, scale = _normalised(xp, "gram", gram, dtype)
+    if scale == 0:
+        return xp.eye(len(gram), dtype=dtype)
+    mean_diagonal = float(xp.diagonal(gram).mean())
+    if mean_diagonal <= 0 or float(xp.abs(gram - gram.T).max()) > _ASYMMETRY_LIMIT:
+        raise ValueError("gram is not symmetric with a positive diagonal; it must be X.T @ X of the inputs X")
+    gram /= mean_diagonal
+    return gram

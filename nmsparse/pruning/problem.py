@@ -1,0 +1,86 @@
+"""The problem that SparseGPT and ALPS share: find a sparse P that lowers tr((W - P) H (W - P)^T)."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from .._arrays import Array
+
+MaskOf = Callable[[Array], Array]
+"""Scores of shape (out, in) -> the mask that keeps the largest."""
+
+# Shares of the Gram matrix's mean diagonal, tried in turn until it is positive definite.
+_DAMPINGS = (0.01, 0.1, 1.0, 10.0, 100.0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """W and the damped H, rescaled so that H has a unit diagonal; `scales` undoes that."""
+
+    xp: ModuleType
+    w: Array
+    h: Array
+    root: Array  # upper triangular, with h = root @ root.T
+    scales: Array
+
+    @classmethod
+    def pose(cls, xp: ModuleType, w: Array, gram: Array) -> "Problem":
+        """Damp `gram`, whose mean diagonal is 1, until it has a Cholesky factor."""
+        for damping in _DAMPINGS:
+            h = gram + damping * xp.eye(len(gram), dtype=gram.dtype)
+            root = _upper_root(xp, h)
+            if root is not None:
+                break
+        else:
+            raise ValueError("gram is far from positive semidefinite; it must be X.T @ X of the inputs X")
+        if damping != _DAMPINGS[0]:
+            warnings.warn(
+                f"the Cholesky factorisation failed at {_DAMPINGS[0]:.0%} damping, so gram was damped by "
+                f"{damping:.0%} of its mean diagonal; accumulate it in float32 or wider",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        scales = xp.sqrt(xp.diagonal(h))
+        h /= scales
+        h /= scales[:, None]
+        return cls(xp, w * scales, h, root / scales[:, None], scales)
+
+    def refit(self, pruned: Array, mask: Array, steps: int) -> Array:
+        """Improve the kept weights by conjugate gradients, each output row as its own system.
+
+        The unit diagonal of h is the Jacobi preconditioner.
+        """
+        xp = self.xp
+        tiny = xp.finfo(pruned.dtype).tiny
+
+        def row_dots(a: Array, b: Array) -> Array:
+            return xp.einsum("ij,ij->i", a, b)[:, None]
+
+        residual = (self.w - pruned) @ self.h * mask
+        direction, energy = residual.copy(), row_dots(residual, residual)
+        for _ in range(steps):
+            response = direction @ self.h * mask
+            length = energy / xp.maximum(row_dots(direction, response), tiny)
+            pruned = pruned + length * direction
+            residual -= length * response
+            previous, energy = energy, row_dots(residual, residual)
+            direction = residual + energy / xp.maximum(previous, tiny) * direction
+        return pruned
+
+
+def _upper_root(xp: ModuleType, h: Array) -> Array | None:
+    """The Cholesky factor taken from the last row up, or None if `h` is not positive definite."""
+    try:
+        if xp is np:
+            lower = np.linalg.cholesky(h[::-1, ::-1])
+        else:
+            import cupyx
+
+            with cupyx.errstate(linalg="raise"):  # by default CuPy returns a half-finished factor
+                lower = xp.linalg.cholesky(h[::-1, ::-1])
+    except np.linalg.LinAlgError:
+        return None
+    return lower[::-1, ::-1] if xp.isfinite(lower).all() else None
