@@ -1,0 +1,195 @@
+"""The output of a job: claimed, filled out of sight, and published when all of it is verified.
+
+Until then everything lives in a work folder under names that no loader looks for:
+
+    job.json         the job's fingerprint
+    0.shard, 0.json  each finished shard and its receipt
+    0.side           each copied side file
+    replaced/        what `force` pushed aside; deleted only when the job succeeds
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from .files import TEMPORARY_SUFFIX, atomic_file, write_json
+from .report import report_path
+from .shards import SUFFIX, Shard
+from .source import CONFIG, INDEX_SUFFIX, WORK_FOLDER, Checkpoint, read_json
+
+
+class Destination:
+    """A folder or, for a path that ends in .safetensors, a single file with its report beside it."""
+
+    def __init__(self, path: str | os.PathLike[str], source: Checkpoint) -> None:
+        if not os.fspath(path):
+            raise ValueError("the destination's path is empty")
+        self.path = Path(path).expanduser().resolve()
+        self._source = source
+        self._is_file = Path(path).suffix == SUFFIX and not self.path.is_dir()
+        if self._is_file:  # a link in its place is replaced, not written through
+            self.path = Path(path).expanduser().parent.resolve() / Path(path).name
+        self.report = report_path(self.path, is_file=self._is_file)
+        self._work = (
+            self.path.with_name(f"{self.path.name}.{WORK_FOLDER}")
+            if self._is_file
+            else self.path / WORK_FOLDER
+        )
+        self._job = self._work / "job.json"
+        self._check_kind()
+        self._check_source_is_safe()
+
+    def staged(self, number: int) -> Path:
+        return self._work / f"{number}.shard"
+
+    def receipt(self, number: int) -> Path:
+        return self._work / f"{number}.json"
+
+    def published(self, shard: Shard) -> Path:
+        return self.path if self._is_file else self.path / Path(shard.path.name).with_suffix(SUFFIX)
+
+    def is_finished(self, fingerprint: str) -> bool:
+        return not self._job.exists() and _fingerprint_in(self.report) == fingerprint
+
+    @contextmanager
+    def claim(self, fingerprint: str, *, force: bool) -> Iterator[None]:
+        """Hold the destination for this job, resuming it if it was interrupted."""
+        if not force:
+            self._refuse_others_work(fingerprint)
+        self._work.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._work / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FileExistsError(f"another process is writing {self.path}") from None
+        try:
+            if _fingerprint_in(self._job) != fingerprint:
+                self._start_afresh(fingerprint)
+            for leftover in self._work.glob(f"*{TEMPORARY_SUFFIX}"):
+                leftover.unlink()
+            yield
+        except ValueError:
+            self._give_up_if_nothing_is_done()
+            raise
+        except (OSError, KeyboardInterrupt) as error:
+            error.add_note(f"{self.path} is unfinished, and the same command will finish it")
+            raise
+        finally:
+            lock.release()
+
+    def publish(self, report: dict[str, Any]) -> None:
+        """Move everything into place. What makes the folder a model goes last, after all that can fail."""
+        moves = []
+        for number, name in enumerate(self._source.side_files):
+            copy = self._work / f"{number}.side"
+            with (self._source.path / name).open("rb") as original, atomic_file(copy) as file:
+                shutil.copyfileobj(original, file)
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            moves.append((copy, self.path / name))
+        for number, shard in enumerate(self._source.shards):
+            if self.staged(number).exists():  # else an interrupted run has moved it
+                moves.append((self.staged(number), self.published(shard)))
+        write_json(self._work / "report.json", report)
+        moves.sort(key=lambda move: (move[1] == self.path / CONFIG, move[1].name.endswith(INDEX_SUFFIX)))
+        for staged, final in [*moves, (self._work / "report.json", self.report)]:
+            staged.replace(final)
+        self._remove_work_folder()
+
+    def _remove_work_folder(self) -> None:
+        # The fingerprint goes last: without it, a half-deleted folder would be nobody's to finish.
+        shutil.rmtree(self._work / "replaced", ignore_errors=True)
+        self._job.unlink()
+        shutil.rmtree(self._work, ignore_errors=True)
+
+    def tidy(self) -> None:
+        """Remove what a kill in a finished job's last moment left behind."""
+        shutil.rmtree(self._work, ignore_errors=True)
+
+    def _check_kind(self) -> None:
+        if self._is_file and self._source.is_folder:
+            raise ValueError(
+                f"the source is a folder, so the destination must be one too, not {self.path.name}"
+            )
+        if not self._is_file and self.path.exists() and not self.path.is_dir():
+            raise FileExistsError(f"{self.path} is a file; name a folder, or a file that ends in {SUFFIX}")
+
+    def _check_source_is_safe(self) -> None:
+        source = self._source
+        inputs = [source.path, *(shard.path for shard in source.shards)]
+        inputs += [source.path / name for name in source.side_files]
+        # A link is endangered both where it stands and where it points.
+        places = {place for path in inputs for place in (path.resolve(), path.parent.resolve() / path.name)}
+        if self.path.is_relative_to(source.path.resolve()) or any(
+            p.is_relative_to(self.path) for p in places
+        ):
+            raise ValueError(
+                f"{self.path} overlaps the source, which is never written; name another destination"
+            )
+        for name in source.side_files:
+            if not (self.path / name).parent.resolve().is_relative_to(self.path):
+                raise ValueError(f"{(self.path / name).parent} is a link that leads out of the destination")
+
+    def _refuse_others_work(self, fingerprint: str) -> None:
+        if self._job.exists():
+            if _fingerprint_in(self._job) == fingerprint:
+                return
+            content = "an unfinished job with other settings or another source"
+        elif self.report.exists():
+            content = "the result of a job with other settings or another source"
+        elif os.path.lexists(self.path) if self._is_file else self._holds_other_files():
+            content = "something else"
+        else:
+            return
+        raise FileExistsError(
+            f"{self.path} already holds {content}; name another destination, or pass --force"
+        )
+
+    def _holds_other_files(self) -> bool:
+        return self.path.exists() and any(path != self._work for path in self.path.iterdir())
+
+    def _start_afresh(self, fingerprint: str) -> None:
+        for stale in [*self._work.glob("*.json"), *self._work.glob("*.shard")]:
+            stale.unlink()
+        for path in self._in_the_way():
+            if os.path.lexists(path):
+                aside = self._work / "replaced" / path.relative_to(self._work.parent)
+                aside.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(aside)
+        write_json(self._job, {"job": fingerprint})
+
+    def _in_the_way(self) -> list[Path]:
+        """The files that we write, and old weights that a loader could take for ours."""
+        if self._is_file:
+            return [self.report, self.path]
+        old_weights = [*self.path.glob(f"*{SUFFIX}"), *self.path.glob(f"*{INDEX_SUFFIX}")]
+        ours = [self.path / name for name in self._source.side_files]
+        paths = [self.report, self.path / CONFIG, *old_weights, *ours]
+        for path in paths:
+            if path.is_dir() and not path.is_symlink():
+                raise FileExistsError(f"{path} is a folder, which --force does not replace")
+        return paths
+
+    def _give_up_if_nothing_is_done(self) -> None:
+        """After bad input, put things back as they were, so that the corrected command needs no force."""
+        if any(self.receipt(number).exists() for number in range(len(self._source.shards))):
+            return
+        replaced = self._work / "replaced"
+        for parent, _, names in os.walk(replaced):
+            for aside in (Path(parent, name) for name in names):
+                aside.replace(self._work.parent / aside.relative_to(replaced))
+        shutil.rmtree(self._work, ignore_errors=True)
+        if not self._is_file:
+            with suppress(OSError):  # it is not empty
+                self.path.rmdir()
+
+
+def _fingerprint_in(path: Path) -> str | None:
+    try:
+        return read_json(path).get("job")
+    except (FileNotFoundError, ValueError):
+        return None

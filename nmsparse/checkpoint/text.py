@@ -1,0 +1,64 @@
+"""Reading calibration and evaluation text from a plain or a JSON Lines file."""
+
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+MAX_CHARACTERS = 1 << 26  # about 15 million tokens; the rest of a longer file is not read
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, the same whatever its Unicode encoding and line endings."""
+    with path.expanduser().open("rb") as raw:
+        file = io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)[:4]))
+        try:
+            text = "".join(_up_to_limit(_pieces(file, path)))
+        except UnicodeError:
+            raise ValueError(f"{path} is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL characters, so it is not plain text")
+    return text
+
+
+def _pieces(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
+    """Lines or documents, each ending in a newline."""
+    lines = iter(lambda: file.readline(MAX_CHARACTERS), "")
+    opening = []
+    for line in lines:
+        opening.append(line)
+        if line.strip():
+            break
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _has_text_field("".join(opening))
+    pieces: Iterable[str] = itertools.chain(opening, lines)
+    if is_json:
+        pieces = (_document(line, number, path) for number, line in enumerate(pieces, 1) if line.strip())
+    return (piece if piece.endswith("\n") else piece + "\n" for piece in pieces)
+
+
+def _up_to_limit(pieces: Iterable[str]) -> Iterator[str]:
+    characters = 0
+    for piece in pieces:
+        yield piece
+        characters += len(piece)
+        if characters >= MAX_CHARACTERS:
+            return
+
+
+def _has_text_field(line: str) -> bool:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return False
+    return isinstance(record, dict) and isinstance(record.get("text"), str)
+
+
+def _document(line: str, number: int, path: Path) -> str:
+    if not _has_text_field(line):
+        raise ValueError(
+            f'{path}, line {number}: expected JSON Lines like {{"text": "..."}}, got {line[:60].strip()!r}'
+        )
+    return io.StringIO(json.loads(line)["text"], newline=None).read()

@@ -1,0 +1,44 @@
+"""The options that `prune` and `check` share."""
+
+import argparse
+import re
+import unicodedata
+from typing import Any
+
+from .._checks import MAX_M
+
+_PATTERN = re.compile(r"\s*(\d{1,9})\s*(?::|/|of)\s*(\d{1,9})\s*")
+
+
+def parse_pattern(text: str) -> tuple[int, int]:
+    """Read `8:16`, `2/4`, `2 of 4` and the like."""
+    form = f"write N:M to keep N weights of every M, such as 2:4 or 8:16, with 1 <= N <= M <= {MAX_M}"
+    match = _PATTERN.fullmatch(unicodedata.normalize("NFKC", text))
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a pattern; {form}")
+    n, m = map(int, match.groups())
+    if not 1 <= n <= m <= MAX_M:
+        guess = f" (did you mean {m}:{n}?)" if 1 <= m < n <= MAX_M else ""
+        raise argparse.ArgumentTypeError(f"{text!r} is out of range{guess}; {form}")
+    return n, m
+
+
+def add_pattern_and_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pattern", required=True, type=parse_pattern, metavar="N:M", help="N weights are kept of every M"
+    )
+    group = parser.add_argument_group(
+        "selection",
+        "A GLOB matches whole dotted parts of a tensor's name: mlp, layers.0, '*_proj'. Both repeat.",
+    )
+    group.add_argument(
+        "--include", action="append", default=[], metavar="GLOB", help="take only these tensors"
+    )
+    group.add_argument(
+        "--exclude", action="append", default=[], metavar="GLOB", help="leave these tensors alone"
+    )
+    group.add_argument("--convolutions", action="store_true", help="take convolutions too")
+
+
+def selection_in(args: argparse.Namespace) -> dict[str, Any]:
+    return {"include": args.include, "exclude": args.exclude, "convolutions": args.convolutions}

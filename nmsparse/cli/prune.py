@@ -1,0 +1,94 @@
+"""`nmsparse prune`."""
+
+import argparse
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from pathlib import Path
+
+from .._extras import needs_extra
+from ..checkpoint import prune_checkpoint
+from ..checkpoint.source import open_checkpoint
+from ..masks import SOLVERS
+from ..pruning.layer import METHODS
+from .options import add_pattern_and_selection, selection_in
+from .summary import show_plan, show_summary
+from .terminal import progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a .safetensors file, a model folder or a hub name")
+    parser.add_argument("destination", metavar="DST", help="a folder, or a .safetensors file if SRC is one")
+    add_pattern_and_selection(parser)
+    add = parser.add_argument
+    add("--solver", choices=SOLVERS, type=str.lower, default="exact", help="of the masks (default: exact)")
+    add("--dry-run", action="store_true", help="list each tensor and what would happen to it; write nothing")
+    add("--force", action="store_true", help="replace a model that DST already holds")
+    add("--plot", type=Path, metavar="FILE", help="draw the result to a .png, .svg or .pdf file")
+    add("--scheduler", metavar="ADDRESS", help="prune shards on a Dask cluster that sees SRC and DST")
+
+    add = parser.add_argument_group(
+        "causal language models", "TEXT is a plain or JSON Lines file."
+    ).add_argument
+    add("--calibration", type=Path, metavar="TEXT", help="keep each layer's output on this text")
+    add(
+        "--method",
+        choices=METHODS,
+        type=str.lower,
+        help="default: sparsegpt with --calibration, else magnitude",
+    )
+    add(
+        "--windows", type=int, metavar="COUNT", help="of calibration text (default: 32, more for wide models)"
+    )
+    add("--window-length", type=int, metavar="TOKENS", help="default: 256")
+    add("--eval", type=Path, metavar="TEXT", help="print the perplexity on this text before and after")
+    add("--device", help="cpu, cuda or cuda:INDEX (default: the GPU if there is one)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot:
+        with needs_extra("plot", "--plot"):
+            from . import plot
+        plot.check_target(args.plot, open_checkpoint(args.source))
+    with _cluster(args.scheduler) as executor, progress_bar("Pruning") as progress:
+        report = prune_checkpoint(
+            args.source,
+            args.destination,
+            *args.pattern,
+            method=args.method,
+            solver=args.solver,
+            calibration=args.calibration,
+            evaluation=args.eval,
+            windows=args.windows,
+            window_length=args.window_length,
+            device=args.device,
+            force=args.force,
+            dry_run=args.dry_run,
+            executor=executor,
+            progress=progress,
+            **selection_in(args),
+        )
+    if args.dry_run:
+        show_plan(report)
+        if not report["pruned"]:
+            raise ValueError("no tensor is selected; see the reasons above, and --include")
+        return 0
+    show_summary(report, args.destination)
+    if args.plot:
+        plot.draw(report, open_checkpoint(args.destination), args.plot)
+    return 0
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[Executor | None]:
+    if address is None:
+        yield None
+        return
+    with needs_extra("dask", "--scheduler"):
+        import distributed
+    with distributed.Client(address, set_as_default=False) as client:
+        try:
+            # Not pure: a job writes files, so the scheduler must not answer it from memory.
+            yield client.get_executor(pure=False)
+        except distributed.KilledWorker as error:
+            raise OSError(f"workers keep dying on one shard; give them more memory ({error})") from error
