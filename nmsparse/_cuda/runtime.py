@@ -120,6 +120,14 @@ def full(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Array:
     return _cupy().full(shape, value, dtype)
 
 
+def contiguous_copy(array: Array) -> Array:
+    """Copy an array into C order."""
+    bits = f"u{array.itemsize}"
+    copy = empty(array.shape, bits)
+    copy[...] = array.view(bits)
+    return copy.view(array.dtype)
+
+
 def address(array: Array) -> int:
     """Return the address of an array's first element."""
     return array.data.ptr

@@ -1,0 +1,106 @@
+// Blocks of at most 4x4, such as butterflies: a thread keeps its weights in registers and walks the batch.
+#include "ks_view.cuh"
+
+// A thread's V neighbouring elements of each column of an array: V lanes, or V rows if ALONG_ROWS.
+template <class T, int V, bool ALONG_ROWS> struct Strip {
+    using Sum = Accumulator<T>;
+
+    template <int COLUMNS>
+    __device__ __forceinline__ static void load(Sum (&values)[COLUMNS][V], const T* array, const View& view, Index at) {
+        const T* first = array + view.offset(at);
+        if (V == 1 || view.vectorized) {
+#pragma unroll
+            for (int k = 0; k < COLUMNS; ++k) {
+                const Pack<T, V> vector = bit_cast<Pack<T, V>>(*reinterpret_cast<const Bits*>(first + k * view.column_stride));
+#pragma unroll
+                for (int v = 0; v < V; ++v) values[k][v] = Sum(vector.at[v]);
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < COLUMNS * V; ++i) {
+                const int k = i / V, v = i % V;
+                values[k][v] = v < length(view, at) ? Sum(first[k * view.column_stride + v * stride(view)]) : 0;
+            }
+        }
+    }
+
+    __device__ __forceinline__ static void store(const Sum (&values)[V], T* array, const View& view, Index at) {
+        T* first = array + view.offset(at);
+        const Pack<T, V> vector = round_to<T>(values);
+        if (V == 1 || view.vectorized) {
+            *reinterpret_cast<Bits*>(first) = bit_cast<Bits>(vector);
+        } else {
+#pragma unroll
+            for (int v = 0; v < V; ++v) {
+                if (v < length(view, at)) first[v * stride(view)] = vector.at[v];
+            }
+        }
+    }
+
+private:
+    using Bits = Choose<V * sizeof(T) == 2, u16, Pack<u32, ceil_div(V * sizeof(T), 4)>>;
+
+    __device__ __forceinline__ static i64 stride(const View& view) { return ALONG_ROWS ? view.row_stride : view.lane_stride; }
+    __device__ __forceinline__ static int length(const View& view, Index at) {
+        return ALONG_ROWS ? count_below(view.rows, at.row, V) : count_below(view.lanes, at.lane, V);
+    }
+};
+
+template <class Sum> __device__ __forceinline__ Sum warp_sum(Sum sum) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(FULL_WARP, sum, distance);
+    return sum;
+}
+
+// y = x w^T if PRODUCT; partials[split] = dy^T x over the split's rows if GRADIENT. The backward pass
+// runs both with w transposed, so that its x is the caller's dy. A thread owns V lanes of a group; if
+// BATCH_INNER a warp owns one lane, and each thread V rows at a time. Splits take turns at the rows.
+template <class T, int B, int C, int V, bool BATCH_INNER, bool PRODUCT, bool GRADIENT, int THREADS>
+__global__ void __launch_bounds__(THREADS)
+ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_view, T* y, View y_view,
+         Accumulator<T>* partials, View dw_view, i64 dw_size, i64 groups, i64 splits) {
+    using Sum = Accumulator<T>;
+    using Activations = Strip<T, V, BATCH_INNER>;
+    constexpr int LANES = BATCH_INNER ? 1 : V, TEAM = BATCH_INNER ? WARP : 1, ROWS = BATCH_INNER ? V : 1;
+
+    // Neighbouring teams take neighbouring memory.
+    const i64 lane_tiles = ceil_div(x_view.lanes, LANES), stacks = groups * lane_tiles;
+    const i64 team = (i64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
+    if (team >= stacks * splits) return;
+    const i64 stack = BATCH_INNER ? team / splits : team % stacks, split = BATCH_INNER ? team % splits : team / stacks;
+    const i64 group = stack / lane_tiles, lane = stack % lane_tiles * LANES;
+    const int member = threadIdx.x % TEAM;
+
+    Sum weights[B][C][LANES], dw[B][C][LANES] = {};
+#pragma unroll
+    for (int j = 0; j < B; ++j) {
+        if constexpr (PRODUCT) Strip<T, LANES, false>::load(weights[j], w, w_view, {group, j, 0, lane});
+    }
+
+#pragma unroll 1
+    for (i64 row = (split * TEAM + member) * ROWS; row < x_view.rows; row += splits * TEAM * ROWS) {
+        Sum xs[C][V], dys[B][V];
+        Activations::load(xs, x, x_view, {group, row, 0, lane});
+        if constexpr (GRADIENT) Activations::load(dys, dy, dy_view, {group, row, 0, lane});
+#pragma unroll
+        for (int j = 0; j < B; ++j) {
+            Sum ys[V] = {};
+#pragma unroll
+            for (int i = 0; i < C * V; ++i) {
+                const int k = i / V, v = i % V;
+                if constexpr (PRODUCT) ys[v] += weights[j][k][v % LANES] * xs[k][v];
+                if constexpr (GRADIENT) dw[j][k][v % LANES] += dys[j][v] * xs[k][v];
+            }
+            if constexpr (PRODUCT) Activations::store(ys, y, y_view, {group, row, j, lane});
+        }
+    }
+
+    if constexpr (GRADIENT) {
+#pragma unroll
+        for (int i = 0; i < B * C; ++i) {
+            Sum(&sums)[LANES] = dw[i / C][i % C];
+            if constexpr (BATCH_INNER) sums[0] = warp_sum(sums[0]);
+            if (member == 0) Strip<Sum, LANES, false>::store(sums, partials + split * dw_size, dw_view, {group, i / C, i % C, lane});
+        }
+    }
+}

@@ -1,0 +1,43 @@
+// How the Kronecker-sparse kernels see an array in global memory.
+//
+// Pattern (a, b, c, d) is a * d small dense products. Every array is a stack of matrices, indexed by a
+// group i < a and a lane l < d: x is (batch, c), y is (batch, b), and w is (b, c).
+#include "common.cuh"
+
+struct Index { i64 group, row, column, lane; };
+
+struct View {
+    i64 rows, columns, lanes;
+    i64 group_stride, row_stride, column_stride, lane_stride;  // in elements
+    i64 vectorized;  // every vector that the kernel moves is contiguous, aligned, and wholly in or out
+
+    __device__ __forceinline__ i64 offset(Index at) const {
+        return at.group * group_stride + at.row * row_stride + at.column * column_stride + at.lane * lane_stride;
+    }
+    __device__ __forceinline__ bool contains(Index at) const {
+        return at.row < rows && at.column < columns && at.lane < lanes;
+    }
+};
+
+// How many of the `most` places from `first` on lie below `end`.
+__device__ __forceinline__ int count_below(i64 end, i64 first, int most) {
+    return end - first < most ? int(end - first) : most;
+}
+
+// Round N sums to T.
+template <class T, class Sum, int N> __device__ __forceinline__ Pack<T, N> round_to(const Sum (&sums)[N]) {
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {  // one instruction rounds and packs a pair
+        Pack<u32, N / 2> pairs;
+#pragma unroll
+        for (int i = 0; i < N; i += 2) {
+            if constexpr (is_same<T, __half>) pairs.at[i / 2] = bit_cast<u32>(__floats2half2_rn(sums[i], sums[i + 1]));
+            else pairs.at[i / 2] = bit_cast<u32>(__floats2bfloat162_rn(sums[i], sums[i + 1]));
+        }
+        return bit_cast<Pack<T, N>>(pairs);
+    } else {
+        Pack<T, N> rounded;
+#pragma unroll
+        for (int i = 0; i < N; ++i) rounded.at[i] = T(sums[i]);
+        return rounded;
+    }
+}

@@ -1,0 +1,153 @@
+"""Tile sizes for the Kronecker-sparse kernels. They depend on the pattern, layout and dtype, never the batch.
+
+Each rule lists tilings from best to smallest, and a launcher takes the first that fits in shared memory.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .runtime import WARP, ceil_div
+
+SIDES = (16, 32, 48, 64, 96, 128)  # of a tile of weights
+SECTOR_BYTES = 32  # the unit in which memory moves
+LINE_BYTES = 128
+THREADS = 256
+STEP_BYTES = 8 << 10  # with less to do in a step, a block mostly waits at barriers
+IN_FLIGHT_BYTES = 32 << 10  # loads that a block keeps under way to hide the latency of DRAM
+
+
+class Tiling(NamedTuple):
+    """A block holds rows × columns sums in each lane, and adds ``depth`` terms to them in each step."""
+
+    rows: int
+    columns: int
+    lanes: int
+    depth: int
+    stages: int
+    resident: bool = False  # whether the weights stay in shared memory
+
+
+class Part(NamedTuple):
+    """The kernel's ``Part``, and how many threads hold one."""
+
+    rows: int
+    columns: int
+    lanes: int
+    threads: int
+
+    def __str__(self) -> str:
+        return f"Part<{self.rows}, {self.columns}, {self.lanes}>"
+
+
+class Unit(NamedTuple):
+    """What multiplies: a warp on tensor cores, or a thread."""
+
+    threads: int
+    sides: tuple[int, ...]  # of its part
+    lanes: int
+    sums: int  # the most that one thread can hold
+    least_depth: int
+    enough_threads: int  # for a block; more would shrink the parts for no gain
+
+
+def unit(dtype: np.dtype, lanes: int) -> Unit:
+    if dtype.itemsize == 2:
+        return Unit(WARP, (16, 32, 48, 64), math.gcd(lanes, 8), 128, 16, THREADS)
+    pair = math.gcd(lanes, 2) if dtype.itemsize == 4 else 1
+    return Unit(1, (4, 8), pair, 256 // dtype.itemsize * pair, 8, THREADS // 2)
+
+
+def tile_lanes(dtype: np.dtype, d: int, batch_inner: bool) -> int:
+    """Return how many adjacent lanes a tile must cover to use whole sectors."""
+    sector = SECTOR_BYTES // dtype.itemsize
+    if batch_inner:
+        return 1
+    if d <= sector // 2 or 4 * d == 3 * sector:  # all of them, so that a line is contiguous
+        return d
+    return sector if d % sector == 0 else sector // 2
+
+
+def part(dtype: np.dtype, rows: int, columns: int, lanes: int) -> Part:
+    """Share a block's sums among its threads, in parts as large and square as keep enough of them busy."""
+    by = unit(dtype, lanes)
+    parts = [
+        Part(m, n, by.lanes, rows // m * (columns // n) * (lanes // by.lanes) * by.threads)
+        for m in by.sides
+        for n in by.sides
+        if rows % m == 0 and columns % n == 0 and m * n * by.lanes <= by.sums * by.threads
+    ]
+    enough = min(by.enough_threads * 3 // 4, max(p.threads for p in parts))
+    return min((p for p in parts if p.threads >= enough), key=lambda p: 1 / p.rows + 1 / p.columns)
+
+
+def forward(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
+    """Tile y = x wᵀ: with resident weights if they fit, else in the largest tiles that registers hold."""
+    sums = _sums_per_lane(dtype, lanes)
+    columns = side(b, _widest(sums))
+    rows = _power_of_two(min(sums // 2 // columns, 128))
+    row_bytes = lanes * dtype.itemsize
+    depth = side(c, max(_line_depth(dtype, lanes), min(STEP_BYTES // (rows * row_bytes), 64)))
+    for stages in range(stages_for(rows * depth * row_bytes), 2, -1):
+        yield Tiling(rows, columns, lanes, depth, stages, resident=True)
+    rows = _power_of_two(min(sums // columns, 256))
+    yield from _streamed(dtype, Tiling(rows, columns, lanes, side(c, _line_depth(dtype, lanes)), 3))
+
+
+def weight_grad(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
+    """Tile dw = dyᵀ x, whose depth is the batch."""
+    sums = _sums_per_lane(dtype, lanes)
+    columns = side(c, _widest(sums))
+    rows = side(b, sums // columns)
+    depth = _line_depth(dtype, lanes)
+    stages = stages_for((rows + columns) * depth * lanes * dtype.itemsize)
+    yield from _streamed(dtype, Tiling(rows, columns, lanes, depth, stages))
+
+
+def both_grads(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
+    """Tile dw and dx together, if all of dw leaves half of the registers for a tile of dx."""
+    sums = _sums_per_lane(dtype, lanes) // 2
+    rows, columns = side(b), side(c)
+    if rows >= b and columns >= c and max(rows, SIDES[0]) * columns <= sums:
+        depth = _power_of_two(min(sums // (rows + columns), 64))
+        for stages in range(stages_for((rows + columns) * depth * lanes * dtype.itemsize), 1, -1):
+            yield Tiling(rows, columns, lanes, depth, stages, resident=True)
+
+
+def side(size: int, most: int = SIDES[-1]) -> int:
+    """Return the side that covers ``size`` in as few tiles as ``most`` allows, with the least padding."""
+    sides = [s for s in SIDES if s <= most] or [most]
+    return min(sides, key=lambda s: (ceil_div(size, s), s))
+
+
+def stages_for(step_bytes: int) -> int:
+    return min(max(1 + ceil_div(IN_FLIGHT_BYTES, step_bytes), 3), 6)
+
+
+def _streamed(dtype: np.dtype, best: Tiling) -> Iterator[Tiling]:
+    """Yield a tiling and then smaller ones, for cards with less shared memory."""
+    yield best
+    shallow = best._replace(depth=max(_power_of_two(best.depth // 2, 8), unit(dtype, best.lanes).least_depth))
+    yield shallow
+    yield shallow._replace(stages=2)
+    yield shallow._replace(stages=2, rows=_power_of_two(best.rows // 2))
+
+
+def _sums_per_lane(dtype: np.dtype, lanes: int) -> int:
+    return THREADS * unit(dtype, lanes).sums // lanes
+
+
+def _widest(sums: int) -> int:
+    """Return the columns of the squarest tile of at most ``sums`` sums."""
+    return _power_of_two(math.isqrt(2 * sums))
+
+
+def _line_depth(dtype: np.dtype, lanes: int) -> int:
+    """Return the depth at which a row of a tile is about one cache line."""
+    return _power_of_two(LINE_BYTES // (lanes * dtype.itemsize), unit(dtype, lanes).least_depth)
+
+
+def _power_of_two(most: int, least: int = SIDES[0]) -> int:
+    return 1 << (max(most, least).bit_length() - 1)
