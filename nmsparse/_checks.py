@@ -1,0 +1,26 @@
+"""Argument checks that several public modules share."""
+
+import operator
+from typing import Any
+
+MAX_M = 64
+
+
+def check_integer(name: str, value: Any) -> int:
+    """Return ``value`` as an ``int``; floats and booleans are refused."""
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, got {value!r}")
+
+
+def check_pattern(n: Any, m: Any) -> tuple[int, int]:
+    """Return the N:M pattern as two ``int``s."""
+    n, m = check_integer("n", n), check_integer("m", m)
+    if not 1 <= n <= m <= MAX_M:
+        raise ValueError(
+            f"the pattern needs 1 <= n <= m <= {MAX_M}, got n={n}, m={m} (n weights are kept of every m)"
+        )
+    return n, m

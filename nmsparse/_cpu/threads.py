@@ -1,0 +1,71 @@
+"""A fork-safe thread pool. Numba's own parallel loops crash in forked children or under Python threads."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import numba
+
+Result = TypeVar("Result")
+
+# Waking a thread takes tens of microseconds, so each must get more work than that.
+MIN_CYCLES_PER_THREAD = 400_000
+# Between parts a thread takes the GIL, which is also when Ctrl-C is noticed.
+MAX_CYCLES_PER_PART = 100_000_000
+PARTS_PER_THREAD = 4
+
+_pool: ThreadPoolExecutor
+
+
+def thread_count() -> int:
+    """The number of threads to use: ``NUMBA_NUM_THREADS``, by default the cores that this process may use."""
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(max(thread_count() - 1, 1), thread_name_prefix="nmsparse")
+
+
+_new_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)
+
+
+def run_in_parts(work: Callable[[int, int], Result], items: int, cycles: float) -> list[Result]:
+    """Call ``work(start, stop)`` on ranges that cover ``range(items)``; ``cycles`` estimates the whole cost.
+
+    The results come in no fixed order.
+    """
+    threads = max(1, min(thread_count(), items, int(cycles // MIN_CYCLES_PER_THREAD)))
+    parts = int(cycles // MAX_CYCLES_PER_PART) + 1
+    if threads > 1:
+        per_thread = min(PARTS_PER_THREAD, int(cycles // (4 * MIN_CYCLES_PER_THREAD * threads)) + 1)
+        parts = max(parts, threads * per_thread)
+    parts = min(parts, items)
+    pending = iter(range(parts))
+    results: list[Result] = []
+
+    def drain() -> None:
+        for part in pending:
+            results.append(work(items * part // parts, items * (part + 1) // parts))
+
+    others: list[Future[None]] = []
+    try:
+        for _ in range(threads - 1):
+            try:
+                others.append(_pool.submit(drain))
+            except RuntimeError:  # The interpreter is exiting, or is out of threads: work alone.
+                break
+        drain()
+    finally:
+        # The kernels hold raw addresses, so none may still be running when the caller frees its arrays.
+        for _ in pending:
+            pass
+        running = [other for other in others if not other.cancel()]
+        if running:
+            wait(running)
+    for other in running:
+        other.result()
+    return results

@@ -1,0 +1,128 @@
+"""A product of Kronecker-sparse factors, such as a Monarch or a butterfly matrix."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _arrays
+from .._arrays import Array
+from .patterns import Pattern, check_chain, matrix_shape
+from .product import differentiate, multiply
+
+
+class KSChain:
+    """The matrix K = K₀·K₁·…, given by the weights of its factors, leftmost first.
+
+    The chain refers to the caller's arrays, so it follows changes made to them in place.
+
+    Attributes
+    ----------
+    factors : tuple of arrays
+        Each of shape (a, b, c, d), as for :func:`ks_matmul`, all with one dtype and on one device.
+    patterns : tuple of (a, b, c, d)
+    shape : (rows, columns) of K
+
+    Examples
+    --------
+    >>> chain = KSChain([np.ones((1, 2, 2, 2)), np.ones((2, 2, 2, 1))])
+    >>> chain @ np.arange(4.0)
+    array([6., 6., 6., 6.])
+    """
+
+    __array_ufunc__ = None  # So that NumPy leaves `x @ chain` to __rmatmul__.
+
+    def __init__(self, factors: Iterable[Array]) -> None:
+        if hasattr(factors, "shape") or not isinstance(factors, Iterable):
+            raise TypeError(
+                f"factors must be a list of arrays, got {type(factors).__name__}; for one, pass [w]"
+            )
+        self.factors = tuple(factors)
+        if not self.factors:
+            raise ValueError("factors is empty; a chain needs at least one factor")
+        with _arrays.borrow(**self._named()) as call:
+            for name, w in zip(self._named(), call.arrays, strict=True):
+                _arrays.check_dtype(
+                    name, w, _arrays.FLOATS if w is call.arrays[0] else [call.arrays[0].dtype]
+                )
+            self.patterns: tuple[Pattern, ...] = tuple(check_chain("factors", [w.shape for w in call.arrays]))
+        self.shape = matrix_shape(self.patterns)
+
+    def __repr__(self) -> str:
+        return f"<KSChain {self.shape[0]}×{self.shape[1]}: {' · '.join(map(str, self.patterns))}>"
+
+    @property
+    def T(self) -> "KSChain":
+        """The transpose. Its factors are views of these, where their array type has views."""
+        return KSChain([_arrays.swap_axes(w, 1, 2) for w in reversed(self.factors)])
+
+    def apply(self, x: Array, *, batch_last: bool = False, out: Array = None) -> Array:
+        """x·Kᵀ, or K·x if ``batch_last``, as :func:`ks_matmul` computes it for one factor."""
+        return multiply(x, self._named(), batch_last, out)
+
+    def grad(
+        self,
+        x: Array,
+        dy: Array,
+        *,
+        batch_last: bool = False,
+        need_dx: bool = True,
+        need_dw: bool | Sequence[bool] = True,
+    ) -> tuple[Array, list[Array]]:
+        """The gradients (dx, [dw₀, dw₁, …]) of ``sum(dy * self.apply(x))``; one that is not needed is None.
+
+        ``need_dw`` is one flag, or one for each factor. Intermediate activations are recomputed from ``x``.
+        """
+        needs = list(need_dw) if isinstance(need_dw, Iterable) else [need_dw] * len(self.factors)
+        if len(needs) != len(self.factors):
+            raise ValueError(f"need_dw has {len(needs)} flags, but the chain has {len(self.factors)} factors")
+        return differentiate(x, self._named(), dy, batch_last, need_dx, needs)
+
+    def __matmul__(self, other: "KSChain | Array") -> "KSChain | Array":
+        """K·x for a vector or a matrix; with another chain, the chain of both."""
+        if isinstance(other, KSChain):
+            return KSChain(self.factors + other.factors)
+        return self.apply(other, batch_last=True)
+
+    def __rmatmul__(self, x: Array) -> Array:
+        """x·K."""
+        return self.T.apply(x)
+
+    def to_dense(self) -> Array:
+        """K as an ordinary matrix, with the type, dtype and device of the factors."""
+        with _arrays.borrow(**self._named()) as call:
+            rows, columns = self.shape
+            identity = call.xp.eye(min(rows, columns), dtype=call.arrays[0].dtype)
+            chain = KSChain(call.arrays)
+            return call.give(chain @ identity if columns <= rows else chain.T.apply(identity))
+
+    def as_linear_operator(self) -> Any:
+        """K as a ``LinearOperator``: SciPy's for host memory, and ``cupyx.scipy``'s for a GPU.
+
+        It takes NumPy or CuPy vectors of any real or complex dtype, and computes in the dtype that they and
+        the factors promote to, float32 at least.
+        """
+        with _arrays.borrow(**self._named()) as call:
+            xp, factors = call.xp, call.arrays
+        if call.on_gpu:
+            from cupyx.scipy.sparse.linalg import LinearOperator
+        else:
+            from scipy.sparse.linalg import LinearOperator
+        dtype = np.dtype(np.float64 if factors[0].dtype == np.float64 else np.float32)
+
+        def product(x: Array, transposed: bool = False) -> Array:
+            if x.dtype.kind == "c":
+                return product(x.real, transposed) + 1j * product(x.imag, transposed)
+            common = np.promote_types(dtype, x.dtype)
+            chain = KSChain([w.astype(common, copy=False) for w in factors])
+            return (chain.T if transposed else chain) @ xp.asarray(x, dtype=common)
+
+        def adjoint(x: Array) -> Array:
+            return product(x, transposed=True)
+
+        return LinearOperator(
+            self.shape, matvec=product, rmatvec=adjoint, matmat=product, rmatmat=adjoint, dtype=dtype
+        )
+
+    def _named(self) -> dict[str, Array]:
+        return {f"factors[{i}]": w for i, w in enumerate(self.factors)}

@@ -1,0 +1,125 @@
+"""The product of a Kronecker-sparse matrix with a batch of vectors, and its gradients."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .. import _arrays, _backends
+from .._arrays import Array
+from .patterns import check_ks_pattern, matrix_shape
+
+
+def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None) -> Array:
+    """Multiply by the Kronecker-sparse matrix K with weights ``w``, without permuting x or the result.
+
+    ``w.shape`` is the pattern (a, b, c, d). K is abd × acd, with ``w[i, j, k, l]`` at row (ib + j)d + l and
+    column (ic + k)d + l (Gonon, Zheng, Carrivain and Le 2025, arXiv:2405.15013).
+
+    Parameters
+    ----------
+    x : array of shape (..., acd), or (acd, batch) if ``batch_last``
+        float16, bfloat16, float32 or float64. Half types accumulate in float32.
+    w : array of shape (a, b, c, d)
+        With the dtype and device of ``x``.
+    batch_last : bool
+        Compute K·x in place of x·Kᵀ.
+    out : array, optional
+        Where to write the result. It may not overlap ``x`` or ``w``.
+
+    Returns
+    -------
+    An array of shape (..., abd), or (abd, batch), with the type of ``x``; ``out`` if that is given.
+
+    Examples
+    --------
+    >>> ks_matmul(np.array([1.0, 2.0, 3.0, 4.0]), np.ones((1, 1, 2, 2)))
+    array([4., 6.])
+    """
+    return multiply(x, {"w": w}, batch_last, out)
+
+
+def ks_matmul_grad(
+    x: Array, w: Array, dy: Array, *, batch_last: bool = False, need_dx: bool = True, need_dw: bool = True
+) -> tuple[Array, Array]:
+    """The gradients (dx, dw) of ``sum(dy * ks_matmul(x, w))``; one that is not needed is None.
+
+    They have the shapes of ``x`` and ``w``. dw is summed over the batch in float32 (float64 for float64),
+    in an order that depends on the shapes alone.
+    """
+    dx, (dw,) = differentiate(x, {"w": w}, dy, batch_last, need_dx, [need_dw])
+    return dx, dw
+
+
+def multiply(x: Array, factors: Mapping[str, Array], batch_last: bool, out: Array) -> Array:
+    """Apply a chain of named factors, leftmost first."""
+    with _arrays.borrow(x=x, out=out, **factors) as call:
+        x, target, *weights = call.arrays
+        shape = _result_shape(x, dict(zip(factors, weights, strict=True)), batch_last)
+        if out is None:
+            target = call.xp.empty(shape, x.dtype)
+        else:
+            _check_like_result("out", target, shape, x.dtype)
+            _arrays.check_writable(target, {"x": x, **dict(zip(factors, weights, strict=True))})
+        if target.size:
+            y = _as_matrix(target, batch_last)
+            _backends.select(call.on_gpu).ks_matmul(_as_matrix(x, batch_last), weights, y, bool(batch_last))
+            if out is not None and not call.xp.may_share_memory(y, target):
+                target[...] = y.reshape(shape)  # Its leading axes have no single stride.
+        return call.give(target) if out is None else out
+
+
+def differentiate(
+    x: Array,
+    factors: Mapping[str, Array],
+    dy: Array,
+    batch_last: bool,
+    need_dx: bool,
+    need_dws: Sequence[bool],
+) -> tuple[Array, list[Array]]:
+    """The gradients of :func:`multiply` for the input and for each factor."""
+    with _arrays.borrow(x=x, dy=dy, **factors) as call:
+        x, dy, *weights = call.arrays
+        _check_like_result(
+            "dy", dy, _result_shape(x, dict(zip(factors, weights, strict=True)), batch_last), x.dtype
+        )
+        allocate = call.xp.empty if x.size else call.xp.zeros
+        dx = allocate(x.shape, x.dtype) if need_dx else None
+        dws = [
+            allocate(w.shape, w.dtype) if need else None for w, need in zip(weights, need_dws, strict=True)
+        ]
+        if x.size and (need_dx or any(need_dws)):
+            flat_x, flat_dy, flat_dx = (None if a is None else _as_matrix(a, batch_last) for a in (x, dy, dx))
+            _backends.select(call.on_gpu).ks_matmul_grad(
+                flat_x, weights, flat_dy, flat_dx, dws, bool(batch_last)
+            )
+        return call.give(dx), [call.give(dw) for dw in dws]
+
+
+def _as_matrix(array: Array, batch_last: bool) -> Array:
+    return array.reshape((array.shape[0], -1) if batch_last else (-1, array.shape[-1]))
+
+
+def _result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
+    _arrays.check_dtype("x", x, _arrays.FLOATS)
+    for name, w in factors.items():
+        _arrays.check_dtype(name, w, _arrays.FLOATS)
+        if w.dtype != x.dtype:
+            raise TypeError(
+                f"x has dtype {x.dtype} but {name} has {w.dtype}; convert one to the other's dtype"
+            )
+        if w.ndim != 4 or not w.size:
+            check_ks_pattern(name, w.shape)
+    patterns = [w.shape for w in factors.values()]
+    rows, columns = matrix_shape(patterns)
+    if batch_last and x.ndim in (1, 2) and x.shape[0] == columns:
+        return rows, *x.shape[1:]
+    if not batch_last and x.ndim and x.shape[-1] == columns:
+        return *x.shape[:-1], rows
+    expected = f"({columns}, batch) with batch_last=True" if batch_last else f"(..., {columns})"
+    raise ValueError(f"x has shape {x.shape}, but pattern {patterns[-1]} needs {expected}")
+
+
+def _check_like_result(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    _arrays.check_dtype(name, array, [dtype])
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but the product has shape {shape}")

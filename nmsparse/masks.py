@@ -1,0 +1,225 @@
+"""N:M masks. N is the number of weights kept of every M, and a weight's score is its magnitude."""
+
+import math
+import numbers
+from typing import Any, Literal
+
+import numpy as np
+
+from . import _arrays, _backends
+from ._arrays import Array
+from ._checks import check_integer, check_pattern
+
+SOLVERS = ("exact", "tsenor", "greedy")
+DEFAULT_TAU, DEFAULT_ITERATIONS = 40.0, 100
+MAX_TAU, MAX_ITERATIONS = 100_000, 100_000
+
+
+def transposable_mask(
+    w: Array,
+    n: int,
+    m: int,
+    *,
+    solver: Literal["exact", "tsenor", "greedy"] | str = "exact",
+    pad: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """Keep exactly n weights in every row and every column of each m×m block, as large as possible.
+
+    The masked matrix and its transpose are then both n:m sparse.
+
+    Parameters
+    ----------
+    w : array of shape (..., rows, columns)
+        Floats or integers. Leading axes are a batch.
+    n, m : int
+        The pattern, with 1 <= n <= m <= 64.
+    solver : {"exact", "tsenor", "greedy"}
+        "exact" keeps a sum of magnitudes within 1e-6 of the optimum in every block, and is also the
+        fastest. The other two are published approximations, for comparison: see :func:`tsenor`.
+    pad : bool
+        Accept sides that are no multiple of m. Blocks cut by the edge are padded with zeros, solved
+        and cropped, so their lines keep at most n.
+    check_finite : bool
+        Raise on NaN or infinity. Without the check they count as zero, and a GPU is not waited for.
+
+    Returns
+    -------
+    A boolean array with the shape, array type and device of ``w``.
+
+    Examples
+    --------
+    >>> transposable_mask(np.array([[9.0, 8.0], [7.0, 1.0]]), 1, 2)
+    array([[False,  True],
+           [ True, False]])
+    """
+    if not isinstance(solver, str) or solver not in SOLVERS:
+        raise ValueError(f"solver must be one of {', '.join(map(repr, SOLVERS))}, got {solver!r}")
+    if solver == "tsenor":
+        return tsenor(w, n, m, pad=pad, check_finite=check_finite)
+    return _solve_blocks(f"{solver}_mask", w, n, m, pad, check_finite)
+
+
+def tsenor(
+    w: Array,
+    n: int,
+    m: int,
+    *,
+    tau: float = DEFAULT_TAU,
+    iterations: int = DEFAULT_ITERATIONS,
+    pad: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """A transposable mask by TSENOR (Meng, Makni and Mazumder 2025, arXiv:2505.23949).
+
+    It rounds :func:`tsenor_plan` greedily, then searches locally until every row and column of a block
+    keeps exactly n. Pick it to reproduce the paper; :func:`transposable_mask`, which describes the other
+    arguments, is better and faster.
+
+    Parameters
+    ----------
+    tau : float
+        The inverse temperature, applied to magnitudes divided by their block's maximum. A larger one comes
+        nearer to the optimum, but only with more iterations. Above 0, at most 100,000.
+    iterations : int
+        Rounds of Dykstra's projections, from 1 to 100,000.
+    """
+    return _solve_blocks("tsenor_mask", w, n, m, pad, check_finite, *_check_dykstra(tau, iterations))
+
+
+def tsenor_plan(
+    w: Array,
+    n: int,
+    m: int,
+    *,
+    tau: float = DEFAULT_TAU,
+    iterations: int = DEFAULT_ITERATIONS,
+    pad: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """The fractional mask that :func:`tsenor` rounds: an entropy-regularised transport plan.
+
+    Its entries are float32 in [0, 1], and the sums of each block's rows and columns approach n as the
+    iterations converge. The arguments are those of :func:`tsenor`.
+    """
+    return _solve_blocks("tsenor_plan", w, n, m, pad, check_finite, *_check_dykstra(tau, iterations))
+
+
+def nm_mask(
+    w: Array, n: int, m: int, *, axis: int = -1, pad: bool = False, check_finite: bool = True
+) -> Array:
+    """Keep the n largest magnitudes of every m along ``axis``; of equal ones, the first.
+
+    This is the ordinary, one-directional N:M mask. The other arguments are those of :func:`transposable_mask`.
+
+    Examples
+    --------
+    >>> nm_mask(np.array([1.0, -4.0, 3.0, 2.0]), 2, 4)
+    array([False,  True,  True, False])
+    """
+    n, m = check_pattern(n, m)
+    axis = check_integer("axis", axis)
+    with _arrays.borrow(w=w) as call:
+        (w,) = call.arrays
+        _arrays.check_dtype("w", w, _arrays.REALS)
+        if not -w.ndim <= axis < w.ndim:
+            raise ValueError(f"axis={axis} is not an axis of w, which has shape {w.shape}")
+        axis %= w.ndim
+        _check_divisible(w.shape, [axis], m, pad)
+        mask = call.xp.empty(w.shape, bool)
+        if mask.size:
+            shape = math.prod(w.shape[:axis]), w.shape[axis], -1
+            found = _backends.select(call.on_gpu).nm_mask(
+                w.reshape(shape), n, m, mask.reshape(shape), check_finite
+            )
+            _report_non_finite(w, found, check_finite)
+        return call.give(mask)
+
+
+def apply_mask(w: Array, mask: Array) -> Array:
+    """A copy of ``w`` with +0.0 wherever the boolean ``mask``, which broadcasts to its shape, is false.
+
+    ``w * mask`` would leave -0.0 for negative weights, which some sparse formats read as nonzero.
+    """
+    with _arrays.borrow(w=w, mask=mask) as call:
+        w, mask = call.arrays
+        _arrays.check_dtype("w", w, _arrays.REALS)
+        _arrays.check_dtype("mask", mask, [np.dtype(bool)])
+        try:
+            mask = mask if mask.shape == w.shape else call.xp.broadcast_to(mask, w.shape)
+        except ValueError:
+            raise ValueError(
+                f"mask has shape {mask.shape}, which does not broadcast to w's {w.shape}"
+            ) from None
+        out = call.xp.empty(w.shape, w.dtype)
+        if out.size:
+            _backends.select(call.on_gpu).apply_mask(_as_matrices(w), _as_matrices(mask), _as_matrices(out))
+        return call.give(out)
+
+
+def is_transposable(a: Array, n: int, m: int) -> bool:
+    """Whether each group of m along both of the last two axes has at most n nonzeros.
+
+    ``a`` is a mask or pruned weights of any shape; a group cut by the edge is checked as it is. NaN counts
+    as nonzero, and -0.0 as zero.
+    """
+    n, m = check_pattern(n, m)
+    with _arrays.borrow(a=a) as call:
+        (a,) = call.arrays
+        _arrays.check_dtype("a", a, _arrays.REALS)
+        return a.size == 0 or _backends.select(call.on_gpu).is_transposable(_as_matrices(a), n, m)
+
+
+def _solve_blocks(
+    kernel: str, w: Array, n: int, m: int, pad: bool, check_finite: bool, *settings: Any
+) -> Array:
+    n, m = check_pattern(n, m)
+    with _arrays.borrow(w=w) as call:
+        (w,) = call.arrays
+        _arrays.check_dtype("w", w, _arrays.REALS)
+        if w.ndim < 2:
+            raise ValueError(f"w needs at least two axes, got shape {w.shape}; nm_mask handles a single one")
+        _check_divisible(w.shape, [-2, -1], m, pad)
+        is_plan = kernel == "tsenor_plan"
+        out = call.xp.empty(w.shape, np.float32 if is_plan else bool)
+        if out.size:
+            backend, matrices = _backends.select(call.on_gpu), _as_matrices(w)
+            if n == m and not is_plan:  # Everything is kept, so the solvers can assume a cell to drop.
+                found = backend.nm_mask(matrices, 1, 1, _as_matrices(out), check_finite)
+            else:
+                found = getattr(backend, kernel)(matrices, n, m, _as_matrices(out), check_finite, *settings)
+            _report_non_finite(w, found, check_finite)
+        return call.give(out)
+
+
+def _as_matrices(array: Array) -> Array:
+    return array.reshape(-1, *(1, 1, *array.shape)[-2:])
+
+
+def _check_divisible(shape: tuple[int, ...], axes: list[int], m: int, pad: bool) -> None:
+    for axis in axes:
+        if shape[axis] % m and not pad and 0 not in shape:
+            raise ValueError(
+                f"w has shape {shape}, and {shape[axis]} is not a multiple of m={m}; "
+                "pass pad=True to pad it with zeros"
+            )
+
+
+def _check_dykstra(tau: Any, iterations: Any) -> tuple[float, int]:
+    if isinstance(tau, bool) or not isinstance(tau, numbers.Real):
+        raise TypeError(f"tau must be a number, got {tau!r}")
+    if not 0 < float(tau) <= MAX_TAU:
+        raise ValueError(f"tau must be above 0 and at most {MAX_TAU}, got {tau!r}")
+    iterations = check_integer("iterations", iterations)
+    if not 1 <= iterations <= MAX_ITERATIONS:
+        raise ValueError(f"iterations must be from 1 to {MAX_ITERATIONS}, got {iterations}")
+    return float(tau), iterations
+
+
+def _report_non_finite(w: Array, found: int | None, check_finite: bool) -> None:
+    if check_finite and found is not None:
+        index = tuple(int(i) for i in np.unravel_index(found, w.shape))
+        raise ValueError(
+            f"w has a NaN or an infinity at index {index}; repair it, "
+            "or pass check_finite=False to count non-finite entries as zero"
+        )

@@ -1,0 +1,61 @@
+"""Kronecker-sparse matrices (Gonon, Zheng, Carrivain and Le 2025, arXiv:2405.15013), in float64."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def support(pattern: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column at which each w[i, j, k, l] sits."""
+    _, b, c, d = pattern
+    i, j, k, l = np.indices(pattern)
+    return (i * b + j) * d + l, (i * c + k) * d + l
+
+
+def ks_dense(w: ArrayLike) -> np.ndarray:
+    """The abd × acd matrix K with support I_a ⊗ 1_{b×c} ⊗ I_d."""
+    a, b, c, d = np.shape(w)
+    dense = np.zeros((a * b * d, a * c * d))
+    dense[support((a, b, c, d))] = np.asarray(w).astype(np.float64)
+    return dense
+
+
+def ks_matmul(x: ArrayLike, w: ArrayLike, *, batch_last: bool = False) -> np.ndarray:
+    """x·Kᵀ, or K·x with the batch last."""
+    x = np.asarray(x).astype(np.float64)
+    return ks_dense(w) @ x if batch_last else x @ ks_dense(w).T
+
+
+def ks_matmul_grad(
+    x: ArrayLike, w: ArrayLike, dy: ArrayLike, *, batch_last: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """dx and dw: the gradients of the dense product, the second read off on the support."""
+    x, dy, dense = np.asarray(x).astype(np.float64), np.asarray(dy).astype(np.float64), ks_dense(w)
+    if batch_last:
+        return dense.T @ dy, (dy @ x.T)[support(np.shape(w))]
+    return dy @ dense, (dy.reshape(-1, dense.shape[0]).T @ x.reshape(-1, dense.shape[1]))[
+        support(np.shape(w))
+    ]
+
+
+def ks_factorize(
+    matrix: ArrayLike, left: Sequence[int], right: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weights of the two chainable factors whose product is nearest to ``matrix``.
+
+    Inner indices that join the same rows to the same columns form one slice of the product, and no two
+    slices overlap, so a truncated SVD of each is optimal.
+    """
+    matrix = np.asarray(matrix).astype(np.float64)
+    rows, columns = ks_dense(np.ones(left)) > 0, ks_dense(np.ones(right)) > 0
+    slices: dict[tuple[bytes, bytes], list[int]] = {}
+    for inner in range(len(columns)):
+        slices.setdefault((rows[:, inner].tobytes(), columns[inner].tobytes()), []).append(inner)
+    first, second = np.zeros(rows.shape), np.zeros(columns.shape)
+    for inners in slices.values():
+        row, column = rows[:, inners[0]], columns[inners[0]]
+        u, s, vt = np.linalg.svd(matrix[np.ix_(row, column)], full_matrices=False)
+        for rank, inner in enumerate(inners[: len(s)]):
+            first[row, inner], second[inner, column] = u[:, rank], s[rank] * vt[rank]
+    return first[support(left)], second[support(right)]
