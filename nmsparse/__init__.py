@@ -5,6 +5,7 @@ from types import ModuleType
 
 from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
 from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
+from .pruning import prune_layer, prune_model
 
 __version__ = "0.1.0"
 
@@ -18,6 +19,8 @@ __all__ = [
     "ks_matmul_grad",
     "monarch_patterns",
     "nm_mask",
+    "prune_layer",
+    "prune_model",
     "transposable_mask",
     "tsenor",
     "tsenor_plan",

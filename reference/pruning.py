@@ -24,7 +24,7 @@ def prune_wanda(w: np.ndarray, gram: np.ndarray, mask_of: MaskOf) -> np.ndarray:
 
 
 def prune_sparsegpt(
-    w: np.ndarray, gram: np.ndarray, m: int, mask_of: MaskOf, *, refit_steps: int = 10
+    w: np.ndarray, gram: np.ndarray, m: int, mask_of: MaskOf, *, refit_steps: int = 20
 ) -> np.ndarray:
     """Remove weights column by column, and let the later columns make up for each."""
     h = damped(gram)
@@ -38,7 +38,7 @@ def prune_sparsegpt(
     return refit(w, h, np.where(mask, p, 0.0), mask, refit_steps)
 
 
-def prune_alps(w: np.ndarray, gram: np.ndarray, mask_of: MaskOf, *, refit_steps: int = 10) -> np.ndarray:
+def prune_alps(w: np.ndarray, gram: np.ndarray, mask_of: MaskOf, *, refit_steps: int = 20) -> np.ndarray:
     """ADMM: B fits the outputs, D is sparse, and the dual V and the penalty rho draw them together."""
     s = np.sqrt(np.diag(damped(gram)))
     h, w = damped(gram) / np.outer(s, s), w * s

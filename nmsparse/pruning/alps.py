@@ -10,7 +10,6 @@ from .problem import MaskOf, Problem
 _FIRST_PENALTY = 0.1
 _STEPS_PER_ROUND = 3
 _MAX_ROUNDS = 100
-_REFIT_STEPS = 10
 
 
 def alps(problem: Problem, mask_of: MaskOf) -> tuple[Array, Array]:
@@ -33,7 +32,7 @@ def alps(problem: Problem, mask_of: MaskOf) -> tuple[Array, Array]:
         growth = 1.3 if changed > 0.1 else 1.2 if changed > 0.005 else 1.1
         penalty *= growth
         dual /= growth
-    return problem.refit(sparse, mask, _REFIT_STEPS), mask
+    return problem.refit(sparse, mask), mask
 
 
 def _shifted_inverse(problem: Problem) -> Callable[[float], Array]:

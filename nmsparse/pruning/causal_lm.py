@@ -14,6 +14,8 @@ from .blocks import BlockStream, State, evaluating, find_blocks
 LayerPruner = Callable[..., torch.Tensor]
 """`prune_layer` with its pattern and method bound: (w, gram=...) -> pruned weights."""
 
+_STRIP_ROWS = 512
+
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The floating-point linear layers inside the blocks, by the name of their weight."""
@@ -91,16 +93,19 @@ def _collect_grams(
         if first_readers[name] == name:
             batch_inputs.append((args[0], name))
             x = args[0].flatten(0, -2).float()
-            if name in grams:
-                grams[name].addmm_(x.T, x)
-            else:
-                grams[name] = x.T @ x
+            if name not in grams:
+                grams[name] = x.new_zeros(x.shape[1], x.shape[1])
+            for start in range(0, x.shape[1], _STRIP_ROWS):  # the upper triangle is half the work
+                strip = slice(start, start + _STRIP_ROWS)
+                grams[name][strip, start:].addmm_(x[:, strip].T, x[:, start:])
 
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
         for _ in stream.outputs(prefix, state):
             batch_inputs.clear()
+    for gram in grams.values():
+        gram.triu_().add_(gram.triu(1).T)
 
     for name in sorted(layers.keys() - first_readers.keys()):
         warnings.warn(f"the calibration text never reached {name}; all its inputs count alike", stacklevel=2)

@@ -56,14 +56,15 @@ def prune_layer(
     """
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "gram", is_calibrated=gram is not None)
-    mask_of = partial(transposable_mask, solver=solver) if transposable else nm_mask
+    solve = partial(transposable_mask, solver=solver) if transposable else nm_mask
+    # The inputs are checked once; checking every set of scores would stall a GPU.
+    mask_of = partial(solve, n=n, m=m, pad=pad, check_finite=False)
     with _arrays.borrow(w=w, gram=gram) as call:
         w, gram = call.arrays
         _check_layer(w, gram, m, transposable, pad)
         if method == "magnitude" or w.size == 0:
-            return call.give(apply_mask(w, mask_of(w, n, m, pad=pad)))
-        # The scores are finite because the inputs are, and checking again would stall a GPU.
-        mask_of = partial(mask_of, n=n, m=m, pad=pad, check_finite=False)
+            require_finite(call.xp, "w", w)
+            return call.give(apply_mask(w, mask_of(w)))
         return call.give(_prune_with_gram(call.xp, w, gram, m, method, mask_of))
 
 
@@ -78,6 +79,13 @@ def choose_method(method: str | None, solver: str, calibration: str, *, is_calib
     if method != "magnitude" and not is_calibrated:
         raise ValueError(f"the method {method!r} needs {calibration}; without it, only 'magnitude' works")
     return method
+
+
+def require_finite(xp: ModuleType, name: str, array: Array) -> None:
+    finite = xp.isfinite(array)
+    if not finite.all():
+        where = [int(index) for index in np.unravel_index(int(finite.argmin()), array.shape)]
+        raise ValueError(f"{name} is not finite: {name}{where} is {float(array[tuple(where)])}")
 
 
 def _check_layer(w: Array, gram: Array | None, m: int, transposable: bool, pad: bool) -> None:
@@ -110,6 +118,8 @@ def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str,
     problem = Problem.pose(xp, unit_w, unit_gram)
     del unit_w, unit_gram
     pruned, mask = sparsegpt(problem, m, mask_of) if method == "sparsegpt" else alps(problem, mask_of)
+    if not xp.isfinite(pruned).all():
+        raise ValueError("gram is so nearly indefinite that the weights diverged; add to its diagonal")
 
     # An updated weight can outgrow its type: float16 ends at 65,504.
     largest = float(ml_dtypes.finfo(w.dtype).max)
@@ -125,10 +135,8 @@ def _working_dtype(array: Array) -> type:
 def _normalised(xp: ModuleType, name: str, array: Array, dtype: type) -> tuple[Array, float]:
     """Divide by the largest magnitude, so that squares neither overflow nor vanish; return that too."""
     array = array.astype(_working_dtype(array), order="C")
+    require_finite(xp, name, array)
     scale = float(xp.abs(array).max())
-    if not np.isfinite(scale):
-        where = tuple(int(i) for i in xp.argwhere(~xp.isfinite(array))[0])
-        raise ValueError(f"{name} is not finite: {name}{list(where)} is {float(array[where])}")
     array /= scale or 1.0
     return array.astype(dtype, copy=False), scale
 

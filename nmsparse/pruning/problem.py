@@ -14,6 +14,7 @@ MaskOf = Callable[[Array], Array]
 
 # Shares of the Gram matrix's mean diagonal, tried in turn until it is positive definite.
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0, 100.0)
+_REFIT_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Problem:
         h /= scales[:, None]
         return cls(xp, w * scales, h, root / scales[:, None], scales)
 
-    def refit(self, pruned: Array, mask: Array, steps: int) -> Array:
+    def refit(self, pruned: Array, mask: Array) -> Array:
         """Improve the kept weights by conjugate gradients, each output row as its own system.
 
         The unit diagonal of h is the Jacobi preconditioner.
@@ -59,15 +60,18 @@ class Problem:
         def row_dots(a: Array, b: Array) -> Array:
             return xp.einsum("ij,ij->i", a, b)[:, None]
 
+        def ratio(a: Array, b: Array) -> Array:  # 0 for a row that has converged
+            return a / xp.where(b > tiny, b, xp.inf)
+
         residual = (self.w - pruned) @ self.h * mask
         direction, energy = residual.copy(), row_dots(residual, residual)
-        for _ in range(steps):
+        for _ in range(_REFIT_STEPS):
             response = direction @ self.h * mask
-            length = energy / xp.maximum(row_dots(direction, response), tiny)
+            length = ratio(energy, row_dots(direction, response))
             pruned = pruned + length * direction
             residual -= length * response
             previous, energy = energy, row_dots(residual, residual)
-            direction = residual + energy / xp.maximum(previous, tiny) * direction
+            direction = residual + ratio(energy, previous) * direction
         return pruned
 
 

@@ -9,7 +9,6 @@ from .._arrays import Array
 from .problem import MaskOf, Problem
 
 _BATCH_COLUMNS = 128
-_REFIT_STEPS = 10
 
 
 def sparsegpt(problem: Problem, m: int, mask_of: MaskOf) -> tuple[Array, Array]:
@@ -32,7 +31,7 @@ def sparsegpt(problem: Problem, m: int, mask_of: MaskOf) -> tuple[Array, Array]:
             change[group] = columns[group] - _eliminate(current, mask[group], u / xp.diagonal(u)[:, None])
 
     mask = xp.ascontiguousarray(mask.T)
-    return problem.refit((problem.w - change.T) * mask, mask, _REFIT_STEPS), mask
+    return problem.refit((problem.w - change.T) * mask, mask), mask
 
 
 def _eliminate(current: Array, mask: Array, shares: Array) -> Array:

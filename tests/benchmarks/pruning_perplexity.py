@@ -1,6 +1,6 @@
 """Perplexity of a language model after pruning: the figures in docs/pruning.md.
 
-    python tests/benchmarks/pruning_perplexity.py MODEL CALIBRATION_TEXT TEST_TEXT RESULTS.json RUN...
+    python -m tests.benchmarks.pruning_perplexity MODEL CALIBRATION_TEXT TEST_TEXT RESULTS.json RUN...
 
 A RUN is `dense` or METHOD/PATTERN[/OPTION], where OPTION is `ordinary`, a solver, or `unnormalised`
 for Wanda's scores as published: sparsegpt/8:16, sparsegpt/2:4/ordinary, wanda/8:16/unnormalised.
@@ -9,18 +9,14 @@ Each result is saved as it arrives, and a run that the file already holds is not
 
 import argparse
 import json
-import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
-
 import transformers
 
 import nmsparse as nm
-from nmsparse.pruning import prune_model
 from nmsparse.pruning.blocks import choose_device
 from nmsparse.pruning.causal_lm import linear_layers, perplexity
 from nmsparse.pruning.windows import evaluation_windows
@@ -37,7 +33,7 @@ def prune(model, tokenizer, text, method, pattern, option="exact"):
     scores = mock.patch("nmsparse.pruning.layer.wanda_scores", published_wanda_scores)
     windows = 1 if method == "magnitude" else None  # its result does not depend on the text
     with scores if option == "unnormalised" else nullcontext():
-        prune_model(
+        nm.prune_model(
             model,
             tokenizer,
             text,
