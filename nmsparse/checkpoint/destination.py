@@ -22,6 +22,8 @@ from .report import report_path
 from .shards import SUFFIX, Shard
 from .source import CONFIG, INDEX_SUFFIX, WORK_FOLDER, Checkpoint, read_json
 
+_LOADED_BY_DEFAULT = (f"model{SUFFIX}", f"model{INDEX_SUFFIX}", f"model-*-of-*{SUFFIX}")
+
 
 class Destination:
     """A folder or, for a path that ends in .safetensors, a single file with its report beside it."""
@@ -73,8 +75,11 @@ class Destination:
             for leftover in self._work.glob(f"*{TEMPORARY_SUFFIX}"):
                 leftover.unlink()
             yield
-        except ValueError:
-            self._give_up_if_nothing_is_done()
+        except ValueError as error:
+            if any(self.receipt(number).exists() for number in range(len(self._source.shards))):
+                error.add_note(f"{self.path} is unfinished; after mending the cause, pass --force")
+            else:
+                self._give_up()
             raise
         except (OSError, KeyboardInterrupt) as error:
             error.add_note(f"{self.path} is unfinished, and the same command will finish it")
@@ -166,18 +171,20 @@ class Destination:
         """The files that we write, and old weights that a loader could take for ours."""
         if self._is_file:
             return [self.report, self.path]
-        old_weights = [*self.path.glob(f"*{SUFFIX}"), *self.path.glob(f"*{INDEX_SUFFIX}")]
-        ours = [self.path / name for name in self._source.side_files]
-        paths = [self.report, self.path / CONFIG, *old_weights, *ours]
+        paths = [self.report, *(self.path / name for name in self._source.side_files)]
+        paths += map(self.published, self._source.shards)
+        if self._source.is_folder:
+            paths += (path for glob in _LOADED_BY_DEFAULT for path in self.path.glob(glob))
+        paths.sort(
+            key=lambda path: (path != self.report, path.name != CONFIG)
+        )  # first, what makes it a model
         for path in paths:
             if path.is_dir() and not path.is_symlink():
                 raise FileExistsError(f"{path} is a folder, which --force does not replace")
         return paths
 
-    def _give_up_if_nothing_is_done(self) -> None:
+    def _give_up(self) -> None:
         """After bad input, put things back as they were, so that the corrected command needs no force."""
-        if any(self.receipt(number).exists() for number in range(len(self._source.shards))):
-            return
         replaced = self._work / "replaced"
         for parent, _, names in os.walk(replaced):
             for aside in (Path(parent, name) for name in names):

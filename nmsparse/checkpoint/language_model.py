@@ -51,12 +51,16 @@ class Calibration:
     def restrict(self, plan: Plan) -> None:
         """Match the plan's tensors to the model's layers, and take the others off the plan."""
         prefix = f"{self._model.base_model_prefix}."  # older checkpoints leave it out
-        for name in list(plan.layouts):
-            model_name = name if name in self._layers else prefix + name
-            if model_name in self._layers:
-                self._model_names[name] = model_name
+        for shard, tensor in self._checkpoint.tensors():
+            if tensor.name not in plan.layouts:
+                continue
+            name = tensor.name if tensor.name in self._layers else prefix + tensor.name
+            if name not in self._layers:
+                plan.skip(tensor.name, "not a linear layer in a block, so it cannot be calibrated")
+            elif _differ(self._layers[name].weight, _read_as_torch(shard, tensor)):
+                plan.skip(tensor.name, "rearranged by transformers on loading, so it cannot be calibrated")
             else:
-                plan.skip(name, "not a linear layer in a block, so it cannot be calibrated")
+                self._model_names[tensor.name] = name
 
     def pruner(
         self, n: int, m: int, method: str, solver: str, completed: list[Path], on_tensor: Callable[[], None]
@@ -104,6 +108,10 @@ class Evaluation:
 def _describe(windows: torch.Tensor) -> dict[str, Any]:
     digest = hashlib.sha256(windows.numpy().tobytes()).hexdigest()
     return {"windows": windows.shape[0], "window_length": windows.shape[1], "tokens_sha256": digest}
+
+
+def _differ(loaded: torch.Tensor, stored: torch.Tensor) -> bool:
+    return not loaded.detach().nan_to_num().equal(stored.to(loaded.dtype).nan_to_num())
 
 
 def _read_as_torch(shard: Shard, tensor: Tensor) -> torch.Tensor:

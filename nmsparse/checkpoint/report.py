@@ -50,12 +50,12 @@ def read_report(path: Path) -> dict[str, Any]:
             f"{path} has format version {report.get('version')!r}, not {VERSION}; upgrade nmsparse"
         )
     try:
-        is_whole = all(isinstance(report["settings"][key], int) for key in "nm") and all(
+        is_whole = all(
             isinstance(entry["name"], str) and entry["layout"] in (MATRIX, STACK, CONVOLUTION)
             for entry in report["pruned"]
         )
     except (KeyError, TypeError):
         is_whole = False
     if not is_whole:
-        raise ValueError(f"{path} is damaged: it lacks the pattern or the list of pruned tensors")
+        raise ValueError(f"{path} is damaged: its list of pruned tensors cannot be read")
     return report

@@ -1,6 +1,6 @@
 """One job: write a shard again with its selected tensors pruned, and verify what was saved."""
 
-import os
+import math
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..masks import apply_mask, is_transposable, transposable_mask
+from ..pruning.layer import require_finite
 from .files import atomic_file, write_json
 from .plan import as_matrices, from_matrices
 from .shards import Shard, Tensor, open_shard
@@ -36,7 +37,7 @@ class ShardJob:
 
     def by_magnitude(self, name: str, values: np.ndarray) -> tuple[np.ndarray, None]:
         matrices = as_matrices(values, self.layouts[name])
-        mask = transposable_mask(matrices, self.n, self.m, solver=self.solver)
+        mask = transposable_mask(matrices, self.n, self.m, solver=self.solver, check_finite=False)
         return from_matrices(apply_mask(matrices, mask), self.layouts[name]), None
 
 
@@ -85,11 +86,10 @@ def _copy_until(position: int, source: BinaryIO, output: BinaryIO) -> None:
 
 def _write_pruned(shard: Shard, tensor: Tensor, pruner: Pruner, output: BinaryIO) -> dict[str, Any]:
     values = shard.read(tensor)
-    try:
-        pruned, error = pruner(tensor.name, values)
-    except ValueError as cause:
-        raise ValueError(f"while pruning {tensor.name!r} of {os.fspath(shard.path)}: {cause}") from cause
     before = _total_magnitude(values)
+    if not math.isfinite(before):
+        require_finite(np, tensor.name, values)
+    pruned, error = pruner(tensor.name, values)
     del values  # a convolution is about to be copied into its stored order
     flat = pruned.ravel()
     output.write(flat.view(np.uint8).data)

@@ -107,20 +107,23 @@ def _open_folder(folder: Path) -> Checkpoint:
     shard_names = {shard.path.name for shard in shards}
     others = [name for name in files if name not in shard_names and name != REPORT]
     left_out = tuple(
-        name for name in others if name != index and (name in weight_files or is_dense_copy(name))
+        name
+        for name in others
+        if name != index and (name in weight_files or _is_dense_copy(name) or not (folder / name).is_file())
     )
     return Checkpoint(folder, shards, tuple(name for name in others if name not in left_out), left_out)
 
 
-def is_dense_copy(name: str) -> bool:
+def _is_dense_copy(name: str) -> bool:
     return any(fnmatchcase(name, glob) for glob in _DENSE_COPIES)
 
 
 def _list_files(folder: Path) -> list[str]:
-    """Every file below `folder`, but for hidden ones such as .git and those in linked folders."""
+    """Every file below `folder`, but for hidden ones such as .git. A linked folder counts as one file."""
     files = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
+        names += [name for name in folders if Path(parent, name).is_symlink()]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(path.relative_to(folder).as_posix() for path in files)
 

@@ -32,7 +32,7 @@ def _pieces(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
         opening.append(line)
         if line.strip():
             break
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or _has_text_field("".join(opening))
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _record("".join(opening)) is not None
     pieces: Iterable[str] = itertools.chain(opening, lines)
     if is_json:
         pieces = (_document(line, number, path) for number, line in enumerate(pieces, 1) if line.strip())
@@ -48,17 +48,18 @@ def _up_to_limit(pieces: Iterable[str]) -> Iterator[str]:
             return
 
 
-def _has_text_field(line: str) -> bool:
+def _record(line: str) -> dict[str, object] | None:
     try:
         record = json.loads(line)
-    except ValueError:
-        return False
-    return isinstance(record, dict) and isinstance(record.get("text"), str)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def _document(line: str, number: int, path: Path) -> str:
-    if not _has_text_field(line):
+    text = (_record(line) or {}).get("text")
+    if not isinstance(text, str):
         raise ValueError(
             f'{path}, line {number}: expected JSON Lines like {{"text": "..."}}, got {line[:60].strip()!r}'
         )
-    return io.StringIO(json.loads(line)["text"], newline=None).read()
+    return io.StringIO(text, newline=None).read()
