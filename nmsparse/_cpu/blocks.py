@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, int32, uint8
+from numba import float32, int32, int64, uint8
 
 from .jit import helper, inline, kernel
 from .networks import LANES, deinterleave, interleave, middle_pair, sort_line
 from .simd import Static, load, maximum, pointer, size, splat, store, view, where
 from .strided import NONE_FOUND, describe, first_found, matrices
 from .strips import STRIP_COLUMNS, STRIP_STRIDE, load_strip, store_strip
-from .threads import run_in_parts
+from .threads import run_in_parts, scratch
 
 LOWEST = -(2**31)
 """Below every score: what the cells between m and ``width`` hold."""
@@ -44,12 +44,12 @@ def block_kernel(solve_group: Any) -> Callable[..., int]:
         tau: float,
         iterations: int,
         width: Any,
-        scratch: Any,
+        memory: Any,
         start: int,
         stop: int,
     ) -> int:
         source, target, problem = matrices(w), matrices(out), Problem(n, m, tau, iterations)
-        staging = (scratch.ctypes.data + 63) // 64 * 64
+        staging = int64(memory.ctypes.data)
         strip = pointer(staging + m * STRIP_STRIDE * 8, float32)
         result = pointer(strip + m * STRIP_STRIDE, uint8)
         work = pointer(strip + 2 * m * STRIP_STRIDE, int32)
@@ -79,12 +79,10 @@ def solve_blocks(
     width = max(4, 1 << (m - 1).bit_length())
     blocks = w.shape[0] * -(-w.shape[1] // m) * -(-w.shape[2] // m)
     arguments = describe(w), describe(out), *problem, Static(static or width)
-    scratch_bytes = 64 + 16 * m * STRIP_STRIDE + TILES * width * width * LANES * 4
+    scratch_bytes = 16 * m * STRIP_STRIDE + TILES * width * width * LANES * 4
 
     def solve_groups(start: int, stop: int) -> int:
-        return solve_range(
-            *arguments, np.empty(scratch_bytes, np.uint8), start * LANES, min(stop * LANES, blocks)
-        )
+        return solve_range(*arguments, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks))
 
     return first_found(run_in_parts(solve_groups, -(-blocks // LANES), blocks * m * m * cycles_per_cell))
 

@@ -87,17 +87,33 @@ def _quad_address(builder: Any, base: Any, stride: Any, lane: int) -> Any:
     return builder.gep(base, [builder.mul(stride, I64(lane))])
 
 
+def _emit_interleaved(builder: Any, base: Any, stride: Any) -> list[Any]:
+    quads = [emit_load(builder, _quad_address(builder, base, stride, lane), 4) for lane in range(LANES)]
+    rows = [shuffle(builder, quads[lane], quads[lane + 4], range(8)) for lane in range(4)]
+    return _emit_transposed_quads(builder, rows)
+
+
 @primitive
 def interleave(target: Any, source: Any, stride: Any) -> Any:
     """Turn 4 values at each ``source + lane·stride`` into 4 consecutive vectors at ``target``."""
 
     def emit(context: Any, builder: Any, to: Any, base: Any, step: Any) -> None:
-        quads = [emit_load(builder, _quad_address(builder, base, step, lane), 4) for lane in range(LANES)]
-        rows = [shuffle(builder, quads[lane], quads[lane + 4], range(8)) for lane in range(4)]
-        for i, value in enumerate(_emit_transposed_quads(builder, rows)):
+        for i, value in enumerate(_emit_interleaved(builder, base, step)):
             emit_store(builder, builder.gep(to, [I64(i * LANES)]), value)
 
     return types.none, emit
+
+
+@primitive
+def columns_of(source: Any, stride: Any) -> Any:
+    """The columns of the 8×8 square whose rows start at ``source + row·stride``."""
+    result = types.UniTuple(Vector(source.dtype, LANES), LANES)
+
+    def emit(context: Any, builder: Any, base: Any, step: Any) -> Any:
+        halves = [_emit_interleaved(builder, builder.gep(base, [I64(half)]), step) for half in (0, 4)]
+        return context.make_tuple(builder, result, halves[0] + halves[1])
+
+    return result, emit
 
 
 @primitive

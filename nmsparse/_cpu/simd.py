@@ -114,7 +114,8 @@ def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(function, values)
 
 
-def _as_vector(context: Any, builder: Any, value: Any, source: Any, target: Vector) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, source: Any, target: Vector) -> Any:
+    """Emit ``value``, of the Numba type ``source``, in every lane; a vector stays as it is."""
     if isinstance(source, Vector):
         return value
     empty = ir.Constant(context.get_value_type(target), ir.Undefined)
@@ -155,7 +156,7 @@ def _define_operator(functions: Sequence[Any], emit: Callable[..., Any], compare
         vector = _common(*signature.args)
         assert vector is not None
         operands = (
-            _as_vector(context, builder, *pair, vector) for pair in zip(values, signature.args, strict=True)
+            as_vector(context, builder, *pair, vector) for pair in zip(values, signature.args, strict=True)
         )
         return emit(builder, vector.dtype, *operands)
 
@@ -211,6 +212,12 @@ def _pointer_offset(context: Any, builder: Any, signature: Any, values: Sequence
 def size(static: Any) -> Any:
     """The value of a :class:`Static`."""
     return types.int64, lambda context, builder, _: I64(static.literal_value)
+
+
+@primitive
+def itemsize(address: Any) -> Any:
+    """The bytes of one value at ``address``."""
+    return types.int64, lambda context, builder, _: I64(address.dtype.bitwidth // 8)
 
 
 @primitive
@@ -291,7 +298,7 @@ def prefetch(address: Any) -> Any:
 def splat(value: Any, dtype: Any, lanes: Any) -> Any:
     """A vector with ``value`` in every lane."""
     result = Vector(dtype.dtype, lanes.literal_value)
-    return result, lambda context, builder, scalar, *_: _as_vector(context, builder, scalar, value, result)
+    return result, lambda context, builder, scalar, *_: as_vector(context, builder, scalar, value, result)
 
 
 @primitive
@@ -339,15 +346,15 @@ def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
     assert result is not None
 
     def emit(context: Any, builder: Any, test: Any, first: Any, second: Any) -> Any:
-        first = _as_vector(context, builder, first, chosen, result)
-        return builder.select(test, first, _as_vector(context, builder, second, otherwise, result))
+        first = as_vector(context, builder, first, chosen, result)
+        return builder.select(test, first, as_vector(context, builder, second, otherwise, result))
 
     return result, emit
 
 
 def _extreme(symbol: str, vector: Any, other: Any) -> Any:
     def emit(context: Any, builder: Any, left: Any, right: Any) -> Any:
-        right = _as_vector(context, builder, right, other, vector)
+        right = as_vector(context, builder, right, other, vector)
         return builder.select(_compare(builder, vector.dtype, symbol, left, right), left, right)
 
     return vector, emit
@@ -371,7 +378,7 @@ def multiply_add(left: Any, right: Any, addend: Any) -> Any:
 
     def emit(context: Any, builder: Any, *values: Any) -> Any:
         operands = [
-            _as_vector(context, builder, v, t, left)
+            as_vector(context, builder, v, t, left)
             for v, t in zip(values, (left, right, addend), strict=True)
         ]
         return emit_call(builder, "fmuladd", operands[0].type, *operands)
@@ -397,6 +404,18 @@ def smallest(vector: Any) -> Any:
 def largest(vector: Any) -> Any:
     """The largest lane of an integer vector."""
     return _reduction(vector, "smax", "umax")
+
+
+@primitive
+def lane_sum(vector: Any) -> Any:
+    """The sum of a float vector's lanes, added half to half."""
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        while (half := value.type.count // 2) > 0:
+            value = builder.fadd(*(shuffle(builder, value, value, range(at, at + half)) for at in (0, half)))
+        return builder.extract_element(value, I32(0))
+
+    return vector.dtype, emit
 
 
 @primitive

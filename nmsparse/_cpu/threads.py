@@ -1,11 +1,13 @@
 """A fork-safe thread pool. Numba's own parallel loops crash in forked children or under Python threads."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import numba
+import numpy as np
 
 Result = TypeVar("Result")
 
@@ -15,7 +17,11 @@ MIN_CYCLES_PER_THREAD = 400_000
 MAX_CYCLES_PER_PART = 100_000_000
 PARTS_PER_THREAD = 4
 
+# A thread keeps its scratch memory between calls up to this size: fresh pages cost more than a small call.
+MAX_KEPT_SCRATCH = 4 << 20
+
 _pool: ThreadPoolExecutor
+_per_thread = threading.local()
 
 
 def thread_count() -> int:
@@ -31,6 +37,17 @@ def _new_pool() -> None:
 _new_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
+
+
+def scratch(size: int) -> np.ndarray:
+    """At least ``size`` bytes for this thread's next kernel, starting on a cache line."""
+    memory = getattr(_per_thread, "memory", None)
+    if memory is None or memory.size < size:
+        memory = np.zeros(size + 64, np.uint8)
+        memory = memory[-memory.ctypes.data % 64 :]
+        if size <= MAX_KEPT_SCRATCH:
+            _per_thread.memory = memory
+    return memory
 
 
 def run_in_parts(work: Callable[[int, int], Result], items: int, cycles: float) -> list[Result]:

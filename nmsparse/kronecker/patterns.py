@@ -115,11 +115,12 @@ def _check_size(name: str, size: Any) -> int:
 
 def _monarch_choices(out_features: int, in_features: int) -> dict[int, list[Pattern]]:
     """The patterns for each block count, in rising order."""
-    width, common = min(out_features, in_features), math.gcd(out_features, in_features)
+    width = min(out_features, in_features)
+    common = math.gcd(width, in_features)
     small = [count for count in range(1, math.isqrt(common) + 1) if common % count == 0]
     choices = {}
     for blocks in sorted({*small, *(common // count for count in small)} - {1, width}):
-        # The left factor's d must divide both its sizes; where that leaves slices of rank above 1, so be it.
+        # The left factor's d divides both its sizes. If it is below a block's height, slices have rank > 1.
         d = math.gcd(width // blocks, out_features)
         if d > 1:
             choices[blocks] = [

@@ -1,0 +1,212 @@
+"""The small dense products of one factor, on tiles: a·d blocks of b×c weights each.
+
+A factor reads a tile whose rows are ordered (i, l, k), so that each block's inputs are adjacent.
+"""
+
+from typing import Any, NamedTuple
+
+from numba.core import cgutils, types
+
+from .jit import helper, inline
+from .networks import columns_of
+from .simd import (
+    I64,
+    Vector,
+    as_vector,
+    emit_call,
+    emit_load,
+    itemsize,
+    lane_sum,
+    multiply_add,
+    primitive,
+    store,
+)
+
+LINE_BYTES = 64
+NARROW_BLOCK = 6
+"""Up to this c, a block's row would leave most of a line empty, so its gradient is summed along the batch."""
+
+
+class Factor(NamedTuple):
+    """A pattern, and the strides of its weights in values."""
+
+    a: int
+    b: int
+    c: int
+    d: int
+    stride_i: int
+    stride_j: int
+    stride_k: int
+    stride_l: int
+
+
+@inline
+def line_length(tile: Any) -> int:
+    """The values in a cache line, which is the width of the micro-kernel."""
+    return LINE_BYTES // itemsize(tile)
+
+
+@primitive
+def _sum_of_products(
+    rows: Any, scalars: Any, row_stride: Any, step: Any, lines: Any, pitch: Any, depth: Any
+) -> Any:
+    """The micro-kernel. For each row: the sum over k < depth of scalars[row, k] × the line at lines[k].
+
+    Six rows fill 12 of AVX2's 16 registers, and need 8 loads for 12 multiply-adds.
+    """
+    line = Vector(lines.dtype, LINE_BYTES * 8 // lines.dtype.bitwidth)
+    result = types.UniTuple(line, rows.literal_value)
+
+    def emit(
+        context: Any,
+        builder: Any,
+        _: Any,
+        left: Any,
+        down: Any,
+        along: Any,
+        right: Any,
+        apart: Any,
+        count: Any,
+    ) -> Any:
+        sums = [
+            cgutils.alloca_once_value(builder, context.get_value_type(line)(None))
+            for _ in range(result.count)
+        ]
+        with cgutils.for_range(builder, count) as loop:
+            values = emit_load(builder, builder.gep(right, [builder.mul(loop.index, apart)]), line.lanes)
+            column = builder.gep(left, [builder.mul(loop.index, along)])
+            for row, running in enumerate(sums):
+                scalar = builder.load(builder.gep(column, [builder.mul(I64(row), down)]), align=1)
+                operands = (
+                    as_vector(context, builder, scalar, line.dtype, line),
+                    values,
+                    builder.load(running),
+                )
+                builder.store(emit_call(builder, "fmuladd", values.type, *operands), running)
+        return context.make_tuple(builder, result, [builder.load(running) for running in sums])
+
+    return result, emit
+
+
+@primitive
+def _load_line(address: Any) -> Any:
+    line = Vector(address.dtype, LINE_BYTES * 8 // address.dtype.bitwidth)
+    return line, lambda context, builder, at: emit_load(builder, at, line.lanes)
+
+
+@inline
+def _next_rows(remaining: int) -> int:
+    """Fewer than four rows leave the multipliers idle, so 8 splits as 4 + 4."""
+    return 6 if remaining >= 6 and remaining != 8 else 4 if remaining >= 4 else min(remaining, 2)
+
+
+@inline
+def _scatter(target: Any, slots: Any, pitch: int, sums: Any) -> None:
+    for row in range(len(sums)):
+        store(target + slots[row] * pitch, sums[row])
+
+
+@inline
+def _accumulate(target: Any, pitch: int, sums: Any) -> None:
+    for row in range(len(sums)):
+        store(target + row * pitch, _load_line(target + row * pitch) + sums[row])
+
+
+@helper
+def apply_factor(
+    target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor
+) -> None:
+    """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order."""
+    _, b, c, d, _, down, along, _ = factor
+    for i in range(factor.a):
+        for l in range(d):
+            inputs, j = source + (i * d + l) * c * pitch, 0
+            while j < b:
+                rows, to = _next_rows(b - j), slots + ((i * d + l) * b + j)
+                weights = w + (i * factor.stride_i + l * factor.stride_l + j * down)
+                for t in range(0, columns, line_length(source)):
+                    if rows == 6:
+                        _scatter(
+                            target + t,
+                            to,
+                            pitch,
+                            _sum_of_products(6, weights, down, along, inputs + t, pitch, c),
+                        )
+                    elif rows == 4:
+                        _scatter(
+                            target + t,
+                            to,
+                            pitch,
+                            _sum_of_products(4, weights, down, along, inputs + t, pitch, c),
+                        )
+                    elif rows == 2:
+                        _scatter(
+                            target + t,
+                            to,
+                            pitch,
+                            _sum_of_products(2, weights, down, along, inputs + t, pitch, c),
+                        )
+                    else:
+                        _scatter(
+                            target + t,
+                            to,
+                            pitch,
+                            _sum_of_products(1, weights, down, along, inputs + t, pitch, c),
+                        )
+                j += rows
+
+
+@inline
+def _add_dot_products(dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor) -> None:
+    for j in range(factor.b):
+        for k in range(factor.c):
+            left, right = dy + j * pitch, x + k * pitch
+            sums = _load_line(left) * _load_line(right)
+            for t in range(line_length(x), columns, line_length(x)):
+                sums = multiply_add(_load_line(left + t), _load_line(right + t), sums)
+            dw[j * factor.stride_j + k] += lane_sum(sums)
+
+
+@inline
+def _add_outer_products(
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any
+) -> None:
+    line, down = line_length(x), factor.stride_j
+    for k in range(0, factor.c, line):
+        # Turn a line's worth of inputs, so that the sum over the batch runs down the micro-kernel's depth.
+        for t in range(0, columns, 8):
+            for part in range(0, line, 8):
+                square = columns_of(x + ((k + part) * pitch + t), pitch)
+                for row in range(8):
+                    store(turned + ((t + row) * line + part), square[row])
+        j = 0
+        while j < factor.b:
+            rows, to, scalars = _next_rows(factor.b - j), dw + (j * down + k), dy + j * pitch
+            if rows == 6:
+                _accumulate(to, down, _sum_of_products(6, scalars, pitch, 1, turned, line, columns))
+            elif rows == 4:
+                _accumulate(to, down, _sum_of_products(4, scalars, pitch, 1, turned, line, columns))
+            elif rows == 2:
+                _accumulate(to, down, _sum_of_products(2, scalars, pitch, 1, turned, line, columns))
+            else:
+                _accumulate(to, down, _sum_of_products(1, scalars, pitch, 1, turned, line, columns))
+            j += rows
+
+
+@helper
+def add_weight_gradient(
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any
+) -> None:
+    """Add a tile's share to ``dw``, whose rows are padded to whole lines unless the block is narrow.
+
+    The rows of ``dy`` are ordered (i, l, j). ``turned`` has room for a line for each column.
+    """
+    for i in range(factor.a):
+        for l in range(factor.d):
+            block = i * factor.d + l
+            sums = dw + (i * factor.stride_i + l * factor.stride_l)
+            outputs, inputs = dy + block * factor.b * pitch, x + block * factor.c * pitch
+            if factor.c <= NARROW_BLOCK:
+                _add_dot_products(sums, outputs, inputs, pitch, columns, factor)
+            else:
+                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned)
