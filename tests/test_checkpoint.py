@@ -108,18 +108,24 @@ def test_a_bare_file_gets_the_selection_of_its_folder(tmp_path, family):
         ("layers.0.shared_expert.up.weight", None),
         ("layers.0.attn.in_proj_weight", None),
         ("layers.0.mlp.gate.weight", None),
+        ("layers.0.multi_head_attention.q.weight", None),
         ("fc1.weight", None),
         ("w", None),
     ],
 )
 def test_names(tmp_path, name, reason):
-    assert reasons(plan_for(tmp_path, [name])).get(name) == reason
+    assert reasons(plan_for(tmp_path, [name, "h.7.up.weight"])).get(name) == reason
+
+
+def test_a_lone_layer_is_not_a_head(tmp_path):
+    assert pruned_names(plan_for(tmp_path, ["fc.weight"])) == {"fc.weight"}
 
 
 def test_an_embedding_of_any_name_lies_outside_the_blocks(tmp_path):
     source = save_sharded(tmp_path / "in")
-    save_tensors(source / "model.safetensors", dict.fromkeys(["lut.weight", "h.0.up.weight"], weights(8, 8)))
-    assert reasons(prune_checkpoint(source, tmp_path / "out", 2, 4)) == {
+    tensors = dict.fromkeys(["lut.weight", "h.0.up.weight"], weights(8, 8))
+    save_tensors(source / "model.safetensors", tensors | {"conv.weight": weights(8, 8, 3)})
+    assert reasons(prune_checkpoint(source, tmp_path / "out", 2, 4, convolutions=True)) == {
         "lut.weight": "outside the repeated blocks"
     }
 

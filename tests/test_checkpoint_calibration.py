@@ -100,6 +100,13 @@ def test_a_weight_that_is_rearranged_on_loading_is_not_written_back(tmp_path, pr
     assert skipped == ["model.layers.0.self_attn.q_proj.weight"]
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma"])
+def test_a_missing_tokenizer_is_not_made_up(tmp_path, prune, family):
+    make_model(family).save_pretrained(tmp_path / "in")
+    with pytest.raises(ValueError, match="tokenizer"):
+        prune()
+
+
 def test_remote_code_is_never_run(tmp_path, prune):
     source = save_model(tmp_path / "in", make_model("llama"))
     (source / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
@@ -115,7 +122,6 @@ def test_remote_code_is_never_run(tmp_path, prune):
     ("damage", "message"),
     [
         (lambda folder: (folder / "config.json").unlink(), r"needs a folder with config\.json"),
-        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: edit_config(folder, n_layer=3), "lacks weights"),
         (lambda folder: edit_config(folder, quantization_config={}), "is quantised"),
         (
@@ -163,6 +169,11 @@ def test_other_files_are_not_taken_for_text(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         text.read_text(tmp_path / name)
+
+
+def test_half_an_emoji_in_json_is_replaced(tmp_path):
+    (tmp_path / "a.jsonl").write_text(r'{"text": "cut \ud83d"}')
+    assert text.read_text(tmp_path / "a.jsonl") == "cut ?\n"
 
 
 def test_only_the_start_of_a_huge_file_is_read(tmp_path, monkeypatch):

@@ -144,7 +144,8 @@ def _load_preprocessing(checkpoint: Checkpoint) -> tuple[Any, Any]:
     with _loading(folder, "configuration and tokenizer"):
         config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL_AND_SAFE)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_LOCAL_AND_SAFE)
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # transformers makes up an empty one
+    # Finding no files, transformers makes up a tokenizer of special tokens and perhaps a space.
+    if len(tokenizer.get_vocab().keys() - tokenizer.all_special_tokens) < 2:
         raise ValueError(f"{folder} has no tokenizer files; copy them in from the original model")
     return config, tokenizer
 

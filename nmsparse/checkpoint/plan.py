@@ -40,12 +40,12 @@ def make_plan(
     checkpoint: Checkpoint, m: int, include: Sequence[str], exclude: Sequence[str], convolutions: bool
 ) -> Plan:
     tensors = {tensor.name: tensor for _, tensor in checkpoint.tensors()}
-    names = NameFilter(tensors, include, exclude, blocks_only=checkpoint.has_config)
+    names = NameFilter(tensors, include, exclude)
     plan = Plan({}, {})
     for name, tensor in tensors.items():
         reason = (
             _storage_obstacle(tensor)
-            or names.reason_to_skip(name)
+            or names.reason_to_skip(name, blocks_only=checkpoint.has_config and len(tensor.shape) == 2)
             or _shape_obstacle(tensor, m, convolutions)
         )
         if reason:

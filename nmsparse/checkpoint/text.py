@@ -62,4 +62,5 @@ def _document(line: str, number: int, path: Path) -> str:
         raise ValueError(
             f'{path}, line {number}: expected JSON Lines like {{"text": "..."}}, got {line[:60].strip()!r}'
         )
+    text = text.encode(errors="replace").decode()  # JSON can hold half of an emoji, which no tokenizer takes
     return io.StringIO(text, newline=None).read()

@@ -52,7 +52,7 @@ def prune_model(
         from .windows import calibration_windows
 
     layers = linear_layers(model)
-    names = NameFilter([name for name, _ in model.named_parameters()], include, exclude, blocks_only=False)
+    names = NameFilter([name for name, _ in model.named_parameters()], include, exclude)
     selected = [name for name in layers if not names.reason_to_skip(name)]
     uneven = [name for name in selected if any(size % m for size in layers[name].weight.shape)]
     if len(uneven) == len(selected):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -11,7 +12,9 @@ class _Role(NamedTuple):
 
     reason: str
     words: frozenset[str]
-    depth: int | None  # how many of the name's last parts are searched; None for all
+    depth: (
+        int | None
+    )  # how many of the name's last parts are searched; None for those before a block's number
 
 
 def _role(reason: str, words: str, depth: int | None) -> _Role:
@@ -27,6 +30,7 @@ _ROLES = (
     _role("a quantisation scale", "scale scales absmax zeros", 1),
     _role("a bias or a buffer", "bias mask cached freq freqs running filters log token table", 1),
 )
+_ALL_ROLE_WORDS = frozenset().union(*(role.words for role in _ROLES))
 # These words mean something else inside a block: shared_expert, attention.output, mlp.fc.
 _TOP_LEVEL_MODULES = {"shared": "an embedding", "output": "an output head", "fc": "an output head"}
 _WEIGHT_WORDS = frozenset({"weight", "weights", "kernel", "w"})
@@ -51,22 +55,22 @@ class NameFilter:
     """The default choice among `names`, narrowed by `include` and `exclude` globs.
 
     An `include` glob also reaches a tensor that the default leaves alone if it says so: `lm_head`
-    and `*embed*` do, `encoder.*` does not. With `blocks_only`, the default is confined to the
-    numbered blocks, which rules out embeddings and heads whatever they are called.
+    and `*embed*` do, `encoder.*` does not.
     """
 
-    def __init__(
-        self, names: Collection[str], include: Sequence[str], exclude: Sequence[str], *, blocks_only: bool
-    ) -> None:
+    def __init__(self, names: Collection[str], include: Sequence[str], exclude: Sequence[str]) -> None:
         self._include = _checked_globs("include", include, names)
         self._exclude = _checked_globs("exclude", exclude, names)
-        self._blocks_only = blocks_only and any(map(_is_in_block, names))
+        self._has_blocks = any(map(_is_in_block, names))
         self._routers = {
             f"{name.partition('.experts.')[0]}.gate.weight" for name in names if ".experts." in name
         }
 
-    def reason_to_skip(self, name: str) -> str | None:
-        """Why the tensor is left alone, or None if it is to be pruned."""
+    def reason_to_skip(self, name: str, *, blocks_only: bool = False) -> str | None:
+        """Why the tensor is left alone, or None if it is to be pruned.
+
+        `blocks_only` rules out embeddings and heads whatever they are called.
+        """
         if any(_matches(name, glob) for glob in self._exclude):
             return "excluded"
         globs = [glob for glob in self._include if _matches(name, glob)]
@@ -81,24 +85,26 @@ class NameFilter:
         module, _, leaf = name.rpartition(".")
         if module and not _words(leaf) & _WEIGHT_WORDS and not is_expert(name):
             return "not a layer's weight"
-        if self._blocks_only and not _is_in_block(name):
+        if blocks_only and self._is_outside_blocks(name):
             return "outside the repeated blocks"
         return None
 
+    def _is_outside_blocks(self, name: str) -> bool:
+        return self._has_blocks and not _is_in_block(name)
+
     def _role_of(self, name: str) -> tuple[str | None, set[str]]:
+        """The reason for leaving such a tensor alone, and the words with which a glob can overrule it."""
         parts = [part for part in name.split(".") if not part.isdigit()]
+        before_block = takewhile(lambda part: not part.isdigit(), name.split("."))
         for role in _ROLES:
-            searched = parts[-role.depth :] if role.depth else parts
+            searched = parts[-role.depth :] if role.depth else before_block
             if _words(".".join(searched)) & role.words:
                 return role.reason, _words(name) & _ALL_ROLE_WORDS
         if name in self._routers:
             return "an expert router", {"gate"}
-        if len(parts) > 1 and parts[-2] in _TOP_LEVEL_MODULES and not _is_in_block(name):
+        if len(parts) > 1 and parts[-2] in _TOP_LEVEL_MODULES and self._is_outside_blocks(name):
             return _TOP_LEVEL_MODULES[parts[-2]], {parts[-2]}
         return None, set()
-
-
-_ALL_ROLE_WORDS = frozenset().union(*(role.words for role in _ROLES))
 
 
 def _is_in_block(name: str) -> bool:
