@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils, types
 
 from .jit import helper, inline
+from .lookahead import LINE_BYTES, advance
 from .networks import columns_of
 from .simd import (
     I64,
@@ -18,11 +19,11 @@ from .simd import (
     itemsize,
     lane_sum,
     multiply_add,
+    prefetch,
     primitive,
     store,
 )
 
-LINE_BYTES = 64
 NARROW_BLOCK = 6
 """Up to this c, a block's row would leave most of a line empty, so its gradient is summed along the batch."""
 
@@ -114,9 +115,12 @@ def _accumulate(target: Any, pitch: int, sums: Any) -> None:
 
 @helper
 def apply_factor(
-    target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor
+    target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor, ahead: Any
 ) -> None:
-    """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order."""
+    """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order.
+
+    Each call of the micro-kernel advances the prefetch cursors at ``ahead``.
+    """
     _, b, c, d, _, down, along, _ = factor
     for i in range(factor.a):
         for l in range(d):
@@ -125,6 +129,7 @@ def apply_factor(
                 rows, to = _next_rows(b - j), slots + ((i * d + l) * b + j)
                 weights = w + (i * factor.stride_i + l * factor.stride_l + j * down)
                 for t in range(0, columns, line_length(source)):
+                    advance(ahead)
                     if rows == 6:
                         _scatter(
                             target + t,
@@ -157,6 +162,44 @@ def apply_factor(
 
 
 @inline
+def _store_rows(target: Any, pitch: int, sums: Any) -> None:
+    for row in range(len(sums)):
+        store(target + row * pitch, sums[row])
+
+
+@helper
+def apply_block_diagonal(
+    y: Any, y_pitch: int, x: Any, x_pitch: int, count: int, w: Any, factor: Factor
+) -> None:
+    """Multiply contiguous vectors by a factor with d = 1, with no tile: the lines run along the outputs.
+
+    b is a whole number of lines, and ``w`` is ordered (i, line of j, k, j within the line).
+    """
+    _, b, c, _, _, _, _, _ = factor
+    line, first = line_length(x), 0
+    while first < count:
+        rows = _next_rows(count - first)
+        for i in range(factor.a):
+            inputs = x + (first * x_pitch + i * c)
+            for k in range(0, c, line):
+                for row in range(rows, 2 * rows):
+                    prefetch(inputs + (row * x_pitch + k))
+            for j in range(i * b, (i + 1) * b, line):
+                to, weights = y + (first * y_pitch + j), w + j * c
+                for row in range(rows, 2 * rows):
+                    prefetch(to + row * y_pitch)
+                if rows == 6:
+                    _store_rows(to, y_pitch, _sum_of_products(6, inputs, x_pitch, 1, weights, line, c))
+                elif rows == 4:
+                    _store_rows(to, y_pitch, _sum_of_products(4, inputs, x_pitch, 1, weights, line, c))
+                elif rows == 2:
+                    _store_rows(to, y_pitch, _sum_of_products(2, inputs, x_pitch, 1, weights, line, c))
+                else:
+                    _store_rows(to, y_pitch, _sum_of_products(1, inputs, x_pitch, 1, weights, line, c))
+        first += rows
+
+
+@inline
 def _add_dot_products(dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor) -> None:
     for j in range(factor.b):
         for k in range(factor.c):
@@ -169,7 +212,7 @@ def _add_dot_products(dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor
 
 @inline
 def _add_outer_products(
-    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, ahead: Any
 ) -> None:
     line, down = line_length(x), factor.stride_j
     for k in range(0, factor.c, line):
@@ -182,6 +225,7 @@ def _add_outer_products(
         j = 0
         while j < factor.b:
             rows, to, scalars = _next_rows(factor.b - j), dw + (j * down + k), dy + j * pitch
+            advance(ahead)
             if rows == 6:
                 _accumulate(to, down, _sum_of_products(6, scalars, pitch, 1, turned, line, columns))
             elif rows == 4:
@@ -195,7 +239,7 @@ def _add_outer_products(
 
 @helper
 def add_weight_gradient(
-    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, ahead: Any
 ) -> None:
     """Add a tile's share to ``dw``, whose rows are padded to whole lines unless the block is narrow.
 
@@ -209,4 +253,4 @@ def add_weight_gradient(
             if factor.c <= NARROW_BLOCK:
                 _add_dot_products(sums, outputs, inputs, pitch, columns, factor)
             else:
-                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned)
+                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned, ahead)

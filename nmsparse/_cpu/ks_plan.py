@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ks_blocks import LINE_BYTES
+from .lookahead import LINE_BYTES
 
 Pattern = tuple[int, ...]
 
@@ -21,6 +21,7 @@ TILE_BYTES = 256 << 10
 MAX_LINES, MAX_LINES_BATCH_LAST, MIN_LINES_BATCH_LAST = 4, 32, 4
 # Rows after a tile's last, which take the transposes' overhang.
 SPARE_ROWS = 16
+SLOT_OVERHANG = 8
 
 
 class Plan(NamedTuple):
@@ -32,6 +33,7 @@ class Plan(NamedTuple):
     columns: int  # vectors in a tile
     pitch: int
     rows: int  # of the largest tile
+    steps: int  # about how often a tile calls the micro-kernel
     slots: np.ndarray
     """For each factor, the rows that its inputs are loaded to (first factor only) and its outputs go to."""
 
@@ -54,8 +56,9 @@ def make_plan(patterns: tuple[Pattern, ...], itemsize: int, batch_last: bool, ti
         else min(max(lines, 1), MAX_LINES)
     )
     line = LINE_BYTES // itemsize
+    steps = lines * sum(a * d * -(-b // 6) for a, b, _, d in section)
     # An odd number of lines between rows spreads them over the cache's sets.
-    return Plan(ranges, sets, section, lines * line, (lines | 1) * line, rows, _slots(section))
+    return Plan(ranges, sets, section, lines * line, (lines | 1) * line, rows, steps, _slots(section))
 
 
 @functools.lru_cache(maxsize=256)
@@ -72,5 +75,5 @@ def _slots(patterns: tuple[Pattern, ...]) -> np.ndarray:
         following.reshape(a, b, d).transpose(0, 2, 1).ravel()
         for (a, b, _, d), following in zip(patterns, [*inputs[1:], np.arange(a * b * d)], strict=True)
     ]
-    overhang = np.full(8, inputs[0].size)
+    overhang = np.full(SLOT_OVERHANG, inputs[0].size)
     return np.concatenate([inputs[0], overhang, *outputs]).astype(np.uint32)

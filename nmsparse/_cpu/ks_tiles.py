@@ -11,6 +11,7 @@ from numba import float32, uint8, uint16
 from .formats import BFLOAT16, from_bfloat16, from_float16, to_bfloat16, to_float16
 from .jit import helper, inline
 from .ks_blocks import line_length
+from .lookahead import aim
 from .networks import columns_of
 from .simd import clear, copy_bytes, itemsize, lane_of, load, pointer, splat, store
 
@@ -83,6 +84,16 @@ def _is_plain(array: Vectors, rows: int, tile: Any) -> bool:
     size = itemsize(tile)
     whole = rows == 8 and array.features % 8 == 0
     return whole and array.itemsize == array.feature_stride == size and array.vector_stride % size == 0
+
+
+@helper
+def look_ahead(cursor: Any, array: Vectors, steps: int) -> None:
+    """Aim a prefetch cursor at an array's vectors, if they are made of contiguous runs."""
+    if array.feature_stride == array.itemsize:
+        aim(cursor, array.address, array.features * array.itemsize, array.vector_stride, array.count, steps)
+    else:
+        length = array.count * array.itemsize if array.vector_stride == array.itemsize else 0
+        aim(cursor, array.address, length, array.feature_stride, array.features, steps)
 
 
 @helper

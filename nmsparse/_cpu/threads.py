@@ -1,5 +1,6 @@
 """A fork-safe thread pool. Numba's own parallel loops crash in forked children or under Python threads."""
 
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -39,12 +40,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that starts on a cache line."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
 def scratch(size: int) -> np.ndarray:
     """At least ``size`` bytes for this thread's next kernel, starting on a cache line."""
     memory = getattr(_per_thread, "memory", None)
     if memory is None or memory.size < size:
-        memory = np.zeros(size + 64, np.uint8)
-        memory = memory[-memory.ctypes.data % 64 :]
+        memory = aligned_zeros((size,), np.dtype(np.uint8))
         if size <= MAX_KEPT_SCRATCH:
             _per_thread.memory = memory
     return memory

@@ -44,7 +44,7 @@ def ks_matmul_grad(
     """The gradients (dx, dw) of ``sum(dy * ks_matmul(x, w))``; one that is not needed is None.
 
     They have the shapes of ``x`` and ``w``. dw is summed over the batch in float32 (float64 for float64),
-    in an order that depends on the shapes alone.
+    in an order that depends on shapes and layout alone.
     """
     dx, (dw,) = differentiate(x, {"w": w}, dy, batch_last, need_dx, [need_dw])
     return dx, dw
