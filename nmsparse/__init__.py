@@ -26,7 +26,7 @@ __all__ = [
     "tsenor_plan",
 ]
 
-_ON_REQUEST = ("reference",)
+_ON_REQUEST = ("jax", "reference", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

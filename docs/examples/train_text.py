@@ -1,0 +1,70 @@
+"""Train a byte-level language model of GLA or Mamba-2 blocks, with dense and with Monarch projections.
+
+python -m docs.examples.train_text RESULTS.json TEXT_FILE [--block mamba2]
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import nmsparse.torch as nmt
+
+from .experiment import Splits, compare, make_parser, next_token_rows
+from .models import gla_block, language_model, mamba2_block
+from .projections import ARMS
+
+BLOCKS = {"gla": functools.partial(gla_block, chunk=32), "mamba2": mamba2_block}
+WINDOWS_PER_PAGE = 32
+HELD_OUT_SHARE = 0.05  # of the pages, for validation and again for the test
+VALID_WINDOWS, TEST_WINDOWS = 256, 2048
+
+
+def split_text(text: bytes, length: int) -> Splits:
+    """Deal whole pages out to the splits, so that few held-out windows adjoin one that is trained on."""
+    page = WINDOWS_PER_PAGE * (length + 1)
+    count = len(text) // page
+    if count < 3:
+        raise SystemExit(f"the text has {len(text):,} bytes, but three splits need at least {3 * page:,}")
+    pages = torch.frombuffer(bytearray(text), dtype=torch.uint8)[: count * page].view(count, -1, length + 1)
+    generator = torch.Generator().manual_seed(0)
+    held_out = max(1, int(HELD_OUT_SHARE * count))
+    parts = torch.randperm(count, generator=generator).split([count - 2 * held_out, held_out, held_out])
+    windows = [next_token_rows(pages[part].flatten(0, 1)) for part in parts]
+    train, valid, test = (rows[torch.randperm(len(rows), generator=generator)] for rows in windows)
+    return Splits(train, valid[:VALID_WINDOWS], test[:TEST_WINDOWS])
+
+
+def main(argv: list[str] | None = None) -> dict[str, Any]:
+    parser = make_parser(
+        __doc__,
+        ARMS,
+        rates=[0.001, 0.002, 0.004, 0.008],
+        sweep_steps=400,
+        steps=5000,
+        batch=4,
+    )
+    parser.set_defaults(arms=["dense", "monarch", "monarch-warm"])
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--block", choices=BLOCKS, default="gla")
+    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--length", type=int, default=64, help="bytes in a row")
+    args = parser.parse_args(argv)
+
+    def build(name: str) -> nn.Module:
+        arm = ARMS[name]
+        model = language_model(
+            256, args.width, [BLOCKS[args.block](args.width, arm) for _ in range(args.layers)]
+        )
+        if arm.warm_start:
+            nmt.warm_start(model, arm.warm_start)
+        return model
+
+    return compare(args, split_text(args.text.read_bytes(), args.length), build)
+
+
+if __name__ == "__main__":
+    main()

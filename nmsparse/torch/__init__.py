@@ -1,0 +1,9 @@
+"""PyTorch layers on nmsparse's kernels, and what a training loop needs for them."""
+
+from .._extras import needs_extra
+
+with needs_extra("torch", "nmsparse.torch"):
+    from ._ks_linear import KSLinear, MonarchLinear
+    from ._training import advance, parameter_groups, warm_start
+
+__all__ = ["KSLinear", "MonarchLinear", "advance", "parameter_groups", "warm_start"]

@@ -1,0 +1,173 @@
+"""Linear layers whose weight is a chain of Kronecker-sparse factors."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..kronecker import factorize, monarch_patterns
+from ..kronecker.patterns import check_chain, matrix_shape
+from ._dense import dense_weight, reset_bias, take_over
+from ._guide import Guide
+from ._mask import Mask
+from ._ops import autocast, ks_matmul
+
+
+class KSLinear(nn.Module):
+    """y = x·Kᵀ + bias, like ``nn.Linear``, where K is a product of Kronecker-sparse factors.
+
+    A factor starts from a normal distribution with deviation √min(b, c) / c, and wants the learning rate
+    that :func:`parameter_groups` gives it (Qiu et al. 2024, arXiv:2406.06248).
+
+    Parameters
+    ----------
+    patterns : sequence of (a, b, c, d), leftmost factor first
+    sparsity : (n, m), optional
+        Put a transposable n:m mask on every b×c block. It thins the weights, and saves no time.
+    refresh_every : int, optional
+        For those masks, as in :class:`TransposableSparseLinear`.
+
+    Examples
+    --------
+    >>> KSLinear([(1, 4, 4, 8), (4, 8, 16, 1)])(torch.ones(5, 64)).shape
+    torch.Size([5, 32])
+    """
+
+    def __init__(
+        self,
+        patterns: Iterable[Sequence[int]],
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sparsity: tuple[int, int] | None = None,
+        refresh_every: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.patterns = tuple(check_chain("patterns", patterns))
+        self.out_features, self.in_features = matrix_shape(self.patterns)
+        self.factors = nn.ParameterList(torch.empty(p, device=device, dtype=dtype) for p in self.patterns)
+        self.bias = nn.Parameter(torch.empty(self.out_features, device=device, dtype=dtype)) if bias else None
+        self.masks = _block_masks(self.factors, sparsity, refresh_every)
+        self.guide: Guide | None = None
+        self.reset_parameters()
+
+    @classmethod
+    def from_dense(cls, dense: nn.Module, patterns: Iterable[Sequence[int]], **options: Any) -> Self:
+        """The layer nearest to an ``nn.Linear`` or a GPT-2 ``Conv1D``, by :func:`nmsparse.factorize`."""
+        dtype = dense_weight(dense).dtype
+        return cls(patterns, dense.bias is not None, "meta", dtype, **options)._fit(dense)
+
+    def reset_parameters(self) -> None:
+        for w, (_, b, c, _) in zip(self.factors, self.patterns, strict=True):
+            nn.init.normal_(w, std=math.sqrt(min(b, c)) / c)
+        reset_bias(self.bias, self.in_features)
+        self._choose_masks()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, *factors = autocast(x, *self._masked_factors())
+        y = ks_matmul(x, factors)
+        if self.guide is not None and self.guide.is_active:
+            y = torch.lerp(nn.functional.linear(x, self.guide.weight), y, self.guide.alpha.to(y.dtype))
+        return y if self.bias is None else y.add_(self.bias)
+
+    @property
+    def weight(self) -> Tensor:
+        """The (out, in) matrix, for a parent that reads it. It is computed each time, and differentiable."""
+        factors = self._masked_factors()
+        identity = torch.eye(self.out_features, dtype=factors[0].dtype, device=factors[0].device)
+        matrix = ks_matmul(identity, [w.transpose(1, 2) for w in reversed(factors)])
+        if self.guide is not None and self.guide.is_active:
+            return torch.lerp(self.guide.weight, matrix, self.guide.alpha)
+        return matrix
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, patterns={list(self.patterns)}"
+        )
+
+    def _masked_factors(self) -> list[Tensor]:
+        if self.masks is None:
+            return list(self.factors)
+        return [mask(w) for mask, w in zip(self.masks, self.factors, strict=True)]
+
+    def _masked_parameters(self) -> list[tuple[Mask, Tensor]]:
+        return [] if self.masks is None else list(zip(self.masks, self.factors, strict=True))
+
+    def _choose_masks(self) -> None:
+        for mask, w in self._masked_parameters():
+            mask.choose(w)
+
+    def _fit(self, dense: nn.Module) -> Self:
+        weight = dense_weight(dense)
+        if weight.shape != (self.out_features, self.in_features):
+            raise ValueError(
+                f"dense maps {weight.shape[1]}→{weight.shape[0]} features, but the patterns map "
+                f"{self.in_features}→{self.out_features}"
+            )
+        factors = self.factors if weight.is_meta else factorize(weight, self.patterns).factors
+        take_over(self, dense, {f"factors.{i}": w for i, w in enumerate(factors)})
+        self._choose_masks()
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.guide is None and prefix + "guide.progress" in state:
+            self.guide = Guide(self.factors[0])
+        if self.guide is not None and prefix + "factors.0" in state:
+            self.guide.follow(state, prefix + "guide.", (self.out_features, self.in_features))
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+class MonarchLinear(KSLinear):
+    """A :class:`KSLinear` with the two factors of :func:`nmsparse.monarch_patterns`.
+
+    Parameters
+    ----------
+    blocks : int, optional
+        Fewer, larger blocks mean more weights. The default has the fewest weights.
+
+    Examples
+    --------
+    >>> sum(p.numel() for p in MonarchLinear(2048, 2048, bias=False).parameters())
+    196608
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        blocks: int | None = None,
+        sparsity: tuple[int, int] | None = None,
+        refresh_every: int | None = None,
+    ) -> None:
+        patterns = monarch_patterns(out_features, in_features, blocks=blocks)
+        super().__init__(patterns, bias, device, dtype, sparsity=sparsity, refresh_every=refresh_every)
+
+    @classmethod
+    def from_dense(cls, dense: nn.Module, **options: Any) -> Self:  # type: ignore[override]
+        """The Monarch layer nearest to an ``nn.Linear`` or a GPT-2 ``Conv1D``."""
+        weight = dense_weight(dense)
+        out_features, in_features = weight.shape
+        return cls(in_features, out_features, dense.bias is not None, "meta", weight.dtype, **options)._fit(
+            dense
+        )
+
+
+def _block_masks(factors: Iterable[Tensor], sparsity: Any, refresh_every: int | None) -> nn.ModuleList | None:
+    if sparsity is None:
+        if refresh_every is not None:
+            raise ValueError(
+                f"refresh_every={refresh_every} needs a mask to refresh; pass sparsity=(n, m) too"
+            )
+        return None
+    if not isinstance(sparsity, tuple | list) or len(sparsity) != 2:
+        raise TypeError(f"sparsity must be a pair (n, m), such as (2, 4), got {sparsity!r}")
+    n, m = sparsity
+    return nn.ModuleList(Mask(w, n, m, refresh_every) for w in factors)

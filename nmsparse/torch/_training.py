@@ -1,0 +1,90 @@
+"""What a training loop calls: learning rates, the warm start, and the step that moves schedules on."""
+
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from .._checks import check_integer
+from ._guide import RAMPS, Guide
+from ._ks_linear import KSLinear
+
+
+def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
+    """All of the model's parameters, in groups for Adam or AdamW, given the rate ``lr`` of dense layers.
+
+    A factor of a :class:`KSLinear` gets lr × in_features / (c × number of factors), so that an update moves
+    the layer's output as far as it would move a dense layer's (Qiu et al. 2024, arXiv:2406.06248).
+
+    Examples
+    --------
+    >>> [group["lr"] for group in parameter_groups(KSLinear([(1, 8, 8, 8), (8, 8, 8, 1)]), 0.001)]
+    [0.001, 0.004]
+    """
+    scales = {
+        w: layer.in_features / (w.shape[2] * len(layer.factors))
+        for layer in _ks_layers(model)
+        for w in layer.factors
+    }
+    groups: dict[float, list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        groups.setdefault(scales.get(parameter, 1.0), []).append(parameter)
+    return [{"params": groups[scale], "lr": lr * scale} for scale in sorted(groups)]
+
+
+def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"] | str = "linear") -> None:
+    """Give each trainable :class:`KSLinear` a dense guide (Wei et al. 2024, arXiv:2406.16450).
+
+    The layer then computes α·structured(x) + (1 − α)·dense(x), and the dense weight starts as the factors'
+    product. Call this before making the optimiser. Each :func:`advance` raises α, from 0 to 1 in ``steps``.
+    """
+    steps = check_integer("steps", steps)
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, got {steps}")
+    if ramp not in RAMPS:
+        raise ValueError(f"ramp must be one of {', '.join(map(repr, RAMPS))}, got {ramp!r}")
+    layers = [layer for layer in _ks_layers(model) if any(w.requires_grad for w in layer.factors)]
+    if not layers:
+        raise ValueError("model has no trainable KSLinear or MonarchLinear to guide; swap its layers first")
+    for layer in layers:
+        with torch.no_grad():
+            weight = layer.weight
+        if layer.guide is None:
+            layer.guide = Guide(weight)
+        layer.guide.start(weight, 0, steps, ramp)
+
+
+def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
+    """Count one training step: move warm starts on, and refresh the masks that are due.
+
+    Call it after each ``optimizer.step()``. It returns True when a warm start has just ended, and its dense
+    weights and their optimiser state are freed. ``DistributedDataParallel`` must then wrap the model anew.
+    """
+    guides = []
+    for layer in model.modules():
+        if isinstance(layer, Guide) and layer.is_active:
+            guides.append(layer)
+        elif isinstance(layer, KSLinear):
+            for mask, weight in layer._masked_parameters():
+                mask.advance(weight)
+    if guides:
+        _check_optimised(guides, optimizer)
+    for guide in guides:
+        guide.advance()
+        if not guide.is_active:
+            optimizer.state.pop(guide.weight, None)
+    return not all(guide.is_active for guide in guides)
+
+
+def _ks_layers(model: nn.Module) -> list[KSLinear]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    return [layer for layer in model.modules() if isinstance(layer, KSLinear)]
+
+
+def _check_optimised(guides: list[Guide], optimizer: torch.optim.Optimizer) -> None:
+    optimised = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if any(guide.weight not in optimised for guide in guides):
+        raise ValueError(
+            "the optimizer does not hold the warm start's dense weights; call warm_start before making it"
+        )
