@@ -40,7 +40,7 @@ def local_search(kept: np.ndarray, scores: np.ndarray, n: int, steps: int | None
         # Swap: add (i, q) and (p, j), drop (p, q).
         allowed = kept & ~kept[:, [j]] & ~kept[[i], :]
         gain = np.where(allowed, scores[[i], :] + scores[:, [j]] - scores, -np.inf)
-        p, q = np.unravel_index(gain.argmax(), gain.shape)
+        q, p = divmod(gain.T.argmax(), len(gain))
         if steps is not None and gain[p, q] <= 0:
             break
         kept[i, q], kept[p, j], kept[p, q] = True, True, False

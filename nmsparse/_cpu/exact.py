@@ -5,7 +5,16 @@ from typing import Any
 import numpy as np
 from numba import float32, int32, uint8, uint32
 
-from .._scores import CLAMP, DIAGONAL_NOISE, MIN_NOISE, SCORE_CEILING, TOLERANCE, ZOOM, ZOOMED_NOISE
+from .._scores import (
+    CLAMP,
+    DIAGONAL_NOISE,
+    LONE_OUTLIER,
+    MIN_NOISE,
+    SCORE_CEILING,
+    TOLERANCE,
+    ZOOM,
+    ZOOMED_NOISE,
+)
 from .blocks import (
     Problem,
     block_kernel,
@@ -241,7 +250,7 @@ def exact(out: Any, strip: Any, problem: Problem, width: Any, work: Any) -> None
     _quantise(scores, magnitudes, noise_table, m, width)
     _solve_scores(kept, scores, v, int(_ALL_LANES), problem, width, tile(work, 3, width))
 
-    coarse = bits((noise < MIN_NOISE) & (total > 0))
+    coarse = bits(((noise < MIN_NOISE) | (total < LONE_OUTLIER * SCORE_CEILING)) & (total > 0))
     if coarse:
         _price_lines(u, u, scores, size(width), 1, v, problem, width)
         _magnify(magnitudes, u, v, m, width)

@@ -39,7 +39,7 @@ from .simd import (
     where,
 )
 
-# Scores lie in [0, 1], so a swap's gain plus 1 is never negative, and then floats order like their bits.
+# Scores lie in [0, 1], so a swap's gain plus 2 is positive, and then floats order like their bits.
 _BARRED = -1
 
 
@@ -123,7 +123,7 @@ def _local_search(kept: Any, lane: int, block: Any, problem: Problem, width: Any
                 gains, rows = splat(_BARRED, int32, width), splat(0, int32, width)
                 for p in range(m):
                     gain = view(
-                        scores - load(block + p * stride, width) + (block[p * stride + j] + float32(1)), int32
+                        scores - load(block + p * stride, width) + (block[p * stride + j] + float32(2)), int32
                     )
                     allowed = (load(kept + p * stride, width) & (bit & ~kept[p * stride + j])) != 0
                     better = allowed & (gain > gains)

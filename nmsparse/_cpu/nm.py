@@ -41,8 +41,10 @@ def _nm_range(
         for lane in range(lanes):
             at, height = address_of(w, matrix, row, column), min(m, w.rows - row)
             targets[lane], heights[lane] = address_of(mask, matrix, row, column), height
-            for k in range(m):
-                keys[k * _LANES + lane] = pointer(at + k * w.row_stride, word)[0] if k < height else 0
+            for k in range(height):
+                keys[k * _LANES + lane] = pointer(at + k * w.row_stride, word)[0]
+            for k in range(height, m):
+                keys[k * _LANES + lane] = 0
             column += 1
             if column == w.columns:
                 row, column = row + m, 0

@@ -1,0 +1,182 @@
+// The exact solver: price sweeps, then shortest augmenting paths.
+#include "blocks.cuh"
+
+// nmsparse/_scores.py derives these.
+constexpr float SCORE_CEILING = 535822336.0f;
+constexpr float TOLERANCE = 7e-7f;
+constexpr int MIN_NOISE = 8;
+constexpr float LONE_OUTLIER = 1.03125f;
+constexpr int CLAMP = 2048;
+constexpr int ZOOM = 65536;
+constexpr int ZOOMED_NOISE = 64;
+
+// A sweep costs about a third of a path, and teams that share a warp wait for each other's paths.
+constexpr int SWEEPS = 5;
+constexpr int NO_MOVE = -(1 << 29);  // below the gain of any move
+constexpr u32 UNREACHED = ~0u;
+
+template <int M> struct Workspace {
+    Tiles<int, M> scores;
+    Lines<int, M> prices;
+    Lines<Bits<M>, M> rows;
+};
+
+// In 1024ths of the noise. It solves an all-equal block at once.
+__device__ __forceinline__ int diagonal_noise(int diagonal) {
+    const u64 hash = u32((diagonal + 1) * 0x9E3779B1u);
+    return (hash * hash >> 24) % 1024;
+}
+
+template <int M>
+__device__ __forceinline__ void quantise(const Team<M>& team, Workspace<M>& work, const float (&magnitudes)[M], int noise) {
+    work.prices.at[threadIdx.x] = noise * diagonal_noise(team.lane) >> 10;
+    team.sync();
+    int column[M];
+#pragma unroll
+    for (int i = 0; i < M; ++i) column[i] = int(magnitudes[i]) + work.prices.at[team.first + team.diagonal(i)];
+    team.put_column(work.scores + team.first, column);
+}
+
+// The lane's row (or column) of scores, less the price that each crossing line's lane passes.
+template <bool ROW, int M>
+__device__ __forceinline__ void priced_line(int (&line)[M], const Team<M>& team, Workspace<M>& work, int price) {
+    int crossing[M];
+    team.exchange(crossing, price, work.prices);
+    team.template get_line<ROW>(line, work.scores + team.first);
+#pragma unroll
+    for (int k = 0; k < M; ++k) line[k] -= crossing[k];
+}
+
+// The price halfway between the line's N-th and (N+1)-th best.
+template <bool ROW, int N, int M>
+__device__ __forceinline__ int price_line(const Team<M>& team, Workspace<M>& work, int crossing) {
+    int line[M];
+    priced_line<ROW>(line, team, work, crossing);
+    const Cut<int> pair = cut<N>(line);
+    return (pair.above >> 1) + (pair.below >> 1);
+}
+
+// Keep each row's N best at the column prices v. Return the rows that the lane's column keeps.
+template <int N, int M> __device__ __forceinline__ Bits<M> keep_best(const Team<M>& team, Workspace<M>& work, int v) {
+    int line[M], sorted[M];
+    priced_line<true>(line, team, work, v);
+#pragma unroll
+    for (int j = 0; j < M; ++j) sorted[j] = line[j];
+    const int bound = cut<N>(sorted).above;
+    Bits<M> columns = 0, tied = 0;
+#pragma unroll
+    for (int j = 0; j < M; ++j) {
+        columns |= Bits<M>(line[j] >= bound) << j;
+        tied |= Bits<M>(line[j] == bound) << j;
+    }
+    // Ties at the bound kept too many. Each row sheds from its own diagonal on, which spreads the load.
+    while (count_bits(columns) > N) {
+        const Bits<M> ahead = tied >> team.lane << team.lane, shed = Bits<M>(1) << lowest_bit(ahead ? ahead : tied);
+        columns ^= shed;
+        tied ^= shed;
+    }
+    Bits<M> rows[M], kept = 0;
+    team.exchange(rows, columns, work.rows);
+#pragma unroll
+    for (int i = 0; i < M; ++i) kept |= (rows[i] >> team.lane & 1) << i;
+    return kept;
+}
+
+// Dijkstra over columns, from `source` to the nearest of `goals`, which it returns. It raises the prices on
+// the way and leaves each column's predecessor in `parent`.
+template <int M>
+__device__ __forceinline__ int shortest_path(const Team<M>& team, Tile<int, M> scores, const int (&column)[M],
+                                             Bits<M> kept, int source, Bits<M> goals, int& v, int& parent) {
+    u32 distance = team.lane == source ? 0 : UNREACHED, reach = 0;
+    bool settled = !team.real;
+    int j = source;
+    while (team.any_in_step(!(goals >> j & 1))) {
+        const bool searching = !(goals >> j & 1);
+        // The best gain, over the rows that keep column j, of moving that cell to this lane's column.
+        const Bits<M> movable = team.from_lane(kept, j) & ~kept;
+        int gain = NO_MOVE;
+#pragma unroll
+        for (int i = 0; i < M; ++i) {
+            const int leaving = scores[i][j];
+            if (movable >> i & 1) gain = max(gain, column[i] - leaving);
+        }
+        const u32 through = reach + u32(v) - u32(team.from_lane(v, j)) - u32(gain);
+        if (searching && movable && through < distance) distance = through, parent = j;
+        settled |= team.lane == j;
+
+        const u32 open = settled ? UNREACHED : distance, nearest = ~team.largest(~open);
+        const Bits<M> next = team.ballot(open == nearest);
+        if (searching) reach = nearest, j = lowest_bit(next & goals ? next & goals : next);
+    }
+    if (team.real) v += int(reach - min(distance, reach));
+    return j;
+}
+
+// Move cells from overfull columns to short ones, each along a cheapest path.
+template <int N, int M>
+__device__ __forceinline__ void mend(const Team<M>& team, Tile<int, M> scores, Bits<M>& kept, int& v) {
+    while (team.any_in_step(count_bits(kept) > N)) {
+        const Bits<M> over = team.ballot(count_bits(kept) > N), wanting = team.ballot(count_bits(kept) < N);
+        int column[M], parent = 0;
+        team.template get_line<false>(column, scores);
+        // A team with nothing left to mend finds its goal at its source.
+        const int source = lowest_bit(over);
+        int k = shortest_path(team, scores, column, kept, source, over ? wanting : 1, v, parent);
+        while (team.any_in_step(k != source)) {
+            const int j = team.from_lane(parent, k);
+            const Bits<M> movable = team.from_lane(kept, j) & ~team.from_lane(kept, k);
+            const int i = team.best_lane(movable >> team.lane & 1 ? scores[team.lane][k] - scores[team.lane][j] : NO_MOVE);
+            if (k != source) {
+                if (team.lane == j || team.lane == k) kept ^= Bits<M>(1) << i;
+                k = j;
+            }
+        }
+    }
+}
+
+// Replace the magnitudes by their reduced costs, clamped and enlarged.
+template <int N, int M>
+__device__ __forceinline__ void magnify(float (&magnitudes)[M], const Team<M>& team, Workspace<M>& work, int v) {
+    int u[M];
+    team.exchange(u, price_line<true, N>(team, work, v), work.prices);
+#pragma unroll
+    for (int i = 0; i < M; ++i) {
+        const int whole = int(magnitudes[i]), reduced = min(max(whole - u[i] - v, -CLAMP), CLAMP);
+        magnitudes[i] = (float(reduced + CLAMP) + (magnitudes[i] - float(whole))) * ZOOM;
+    }
+}
+
+template <class T, int N, int M>
+__global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) exact(const T* __restrict__ w, Matrices shape, bool* __restrict__ mask, u64* first_bad) {
+    __shared__ Workspace<M> work;
+    const Team<M> team;
+    const Patch block = locate<M, M>(shape, team.block_number());
+
+    float magnitudes[M], total = 0;
+    load_scores(magnitudes, w, shape, block, team, SCORE_CEILING, first_bad);
+#pragma unroll
+    for (int i = 0; i < M; ++i) total += magnitudes[i];
+    total = team.reduce(total, [](float a, float b) { return a + b; });
+    constexpr float NOISE_SHARE = TOLERANCE / ((N < M - N ? N : M - N) * M);
+    const int noise = int(fmaxf(total * (float(N) / M), SCORE_CEILING) * NOISE_SHARE);
+    const bool coarse = (noise < MIN_NOISE || total < LONE_OUTLIER * SCORE_CEILING) && total > 0;
+
+    // A second pass, on magnified reduced costs, serves blocks in which a few entries dwarf the rest.
+    Bits<M> result = 0;
+#pragma unroll 1
+    for (bool zoomed = false;; zoomed = true) {
+        quantise(team, work, magnitudes, zoomed ? ZOOMED_NOISE : max(noise, MIN_NOISE));
+        int v = 0;
+#pragma unroll 1
+        for (int sweep = 0; sweep < SWEEPS; ++sweep) {
+            v = price_line<false, N>(team, work, price_line<true, N>(team, work, v));
+            v -= team.from_lane(v, 0);  // Only differences matter; this keeps the prices within 32 bits.
+        }
+        Bits<M> kept = keep_best<N>(team, work, v);
+        mend<N>(team, work.scores + team.first, kept, v);
+        if (coarse || !zoomed) result = kept;
+        if (zoomed || !team.any_in_step(coarse)) break;
+        magnify<N>(magnitudes, team, work, v);
+    }
+    store_mask<M>(mask, shape, block, team.lane, result);
+}
