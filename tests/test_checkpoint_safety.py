@@ -165,6 +165,13 @@ def test_force_replaces_the_model_and_nothing_else(source, out, expected):
     assert contents(out) == expected | {"thesis.txt": b"mine", "other.safetensors": b"mine"}
 
 
+def test_force_does_not_replace_a_folder_or_leave_a_mark(source, out):
+    (out / "config.json").mkdir(parents=True)
+    with pytest.raises(FileExistsError, match="is a folder"):
+        prune_checkpoint(source, out, 2, 4, force=True)
+    assert list(out.iterdir()) == [out / "config.json"]
+
+
 def test_bad_weights_leave_the_destination_as_it_was(source, out, tmp_path):
     broken = save_tensors(tmp_path / "nan.safetensors", {"up.weight": np.full((4, 4), np.nan)})
     with pytest.raises(ValueError, match=r"up\.weight\[0, 0\] is nan"):

@@ -37,11 +37,8 @@ class Destination:
         if self._is_file:  # a link in its place is replaced, not written through
             self.path = Path(path).expanduser().parent.resolve() / Path(path).name
         self.report = report_path(self.path, is_file=self._is_file)
-        self._work = (
-            self.path.with_name(f"{self.path.name}.{WORK_FOLDER}")
-            if self._is_file
-            else self.path / WORK_FOLDER
-        )
+        beside = Path(f"{self.path}.{WORK_FOLDER}")
+        self._work = beside if self._is_file else self.path / WORK_FOLDER
         self._job = self._work / "job.json"
         self._check_kind()
         self._check_source_is_safe()
@@ -103,16 +100,11 @@ class Destination:
         moves.sort(key=lambda move: (move[1] == self.path / CONFIG, move[1].name.endswith(INDEX_SUFFIX)))
         for staged, final in [*moves, (self._work / "report.json", self.report)]:
             staged.replace(final)
-        self._remove_work_folder()
-
-    def _remove_work_folder(self) -> None:
-        # The fingerprint goes last: without it, a half-deleted folder would be nobody's to finish.
         shutil.rmtree(self._work / "replaced", ignore_errors=True)
-        self._job.unlink()
-        shutil.rmtree(self._work, ignore_errors=True)
+        self._job.unlink()  # from here on the job is finished
+        self.remove_work_folder()
 
-    def tidy(self) -> None:
-        """Remove what a kill in a finished job's last moment left behind."""
+    def remove_work_folder(self) -> None:
         shutil.rmtree(self._work, ignore_errors=True)
 
     def _check_kind(self) -> None:
@@ -122,6 +114,9 @@ class Destination:
             )
         if not self._is_file and self.path.exists() and not self.path.is_dir():
             raise FileExistsError(f"{self.path} is a file; name a folder, or a file that ends in {SUFFIX}")
+        for path in self._in_the_way():
+            if path.is_dir() and not path.is_symlink():
+                raise FileExistsError(f"{path} is a folder, which not even --force replaces")
 
     def _check_source_is_safe(self) -> None:
         source = self._source
@@ -129,9 +124,8 @@ class Destination:
         inputs += [source.path / name for name in source.side_files]
         # A link is endangered both where it stands and where it points.
         places = {place for path in inputs for place in (path.resolve(), path.parent.resolve() / path.name)}
-        if self.path.is_relative_to(source.path.resolve()) or any(
-            p.is_relative_to(self.path) for p in places
-        ):
+        holds_source = any(place.is_relative_to(self.path) for place in places)
+        if holds_source or self.path.is_relative_to(source.path.resolve()):
             raise ValueError(
                 f"{self.path} overlaps the source, which is never written; name another destination"
             )
@@ -146,7 +140,7 @@ class Destination:
             content = "an unfinished job with other settings or another source"
         elif self.report.exists():
             content = "the result of a job with other settings or another source"
-        elif os.path.lexists(self.path) if self._is_file else self._holds_other_files():
+        elif self._is_occupied():
             content = "something else"
         else:
             return
@@ -154,7 +148,9 @@ class Destination:
             f"{self.path} already holds {content}; name another destination, or pass --force"
         )
 
-    def _holds_other_files(self) -> bool:
+    def _is_occupied(self) -> bool:
+        if self._is_file:
+            return os.path.lexists(self.path)
         return self.path.exists() and any(path != self._work for path in self.path.iterdir())
 
     def _start_afresh(self, fingerprint: str) -> None:
@@ -175,13 +171,8 @@ class Destination:
         paths += map(self.published, self._source.shards)
         if self._source.is_folder:
             paths += (path for glob in _LOADED_BY_DEFAULT for path in self.path.glob(glob))
-        paths.sort(
-            key=lambda path: (path != self.report, path.name != CONFIG)
-        )  # first, what makes it a model
-        for path in paths:
-            if path.is_dir() and not path.is_symlink():
-                raise FileExistsError(f"{path} is a folder, which --force does not replace")
-        return paths
+        # What makes the folder a model goes first.
+        return sorted(paths, key=lambda path: (path != self.report, path.name != CONFIG))
 
     def _give_up(self) -> None:
         """After bad input, put things back as they were, so that the corrected command needs no force."""
@@ -189,7 +180,7 @@ class Destination:
         for parent, _, names in os.walk(replaced):
             for aside in (Path(parent, name) for name in names):
                 aside.replace(self._work.parent / aside.relative_to(replaced))
-        shutil.rmtree(self._work, ignore_errors=True)
+        self.remove_work_folder()
         if not self._is_file:
             with suppress(OSError):  # it is not empty
                 self.path.rmdir()

@@ -84,10 +84,7 @@ def prune_checkpoint(
             from .language_model import Evaluation
         evaluator = Evaluation(checkpoint, Path(evaluation), device)
 
-    jobs = []
-    for number, shard in enumerate(checkpoint.shards):
-        layouts = {t.name: plan.layouts[t.name] for t in shard.tensors if t.name in plan.layouts}
-        jobs.append(ShardJob(shard, layouts, n, m, solver, target.staged(number), target.receipt(number)))
+    jobs = _make_jobs(checkpoint, plan, target, n, m, solver)
     if target.is_finished(fingerprint) and not force:
         report = _verify_finished(jobs, target, checkpoint)
     else:
@@ -131,6 +128,16 @@ def _fingerprint(checkpoint: Checkpoint, plan: Plan, settings: dict[str, Any]) -
     return hashlib.sha256(json.dumps([place, files, plan.layouts, settings]).encode()).hexdigest()
 
 
+def _make_jobs(
+    checkpoint: Checkpoint, plan: Plan, target: Destination, n: int, m: int, solver: str
+) -> list[ShardJob]:
+    jobs = []
+    for number, shard in enumerate(checkpoint.shards):
+        layouts = {t.name: plan.layouts[t.name] for t in shard.tensors if t.name in plan.layouts}
+        jobs.append(ShardJob(shard, layouts, n, m, solver, target.staged(number), target.receipt(number)))
+    return jobs
+
+
 def _verify_finished(jobs: list[ShardJob], target: Destination, checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         for job in jobs:
@@ -141,7 +148,7 @@ def _verify_finished(jobs: list[ShardJob], target: Destination, checkpoint: Chec
         raise FileExistsError(
             f"{target.path} has changed since it was written ({error}); pass --force"
         ) from None
-    target.tidy()
+    target.remove_work_folder()  # a kill in the job's last moment leaves an empty one
     return read_report(target.report)
 
 
