@@ -27,9 +27,11 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
 
 template <class To, class From> __device__ __forceinline__ To bit_cast(const From& from) {
     static_assert(sizeof(To) == sizeof(From));
-    To to;
-    memcpy(&to, &from, sizeof(To));
-    return to;
+    union Both {  // NVRTC turns a memcpy into single bytes
+        From from;
+        To to;
+    };
+    return Both{from}.to;
 }
 
 template <class Int> __device__ constexpr Int ceil_div(Int count, int size) {

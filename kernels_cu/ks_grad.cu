@@ -5,7 +5,7 @@
 // that the order of the sum is fixed. Unless DxPart is void the tile is the whole matrix, and the block
 // keeps w in shared memory to compute dx as well.
 template <class X, class Dy, class DwPart, class DxPart, int THREADS, int STAGES, class T = typename X::T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
 ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_view, T* dx, View dx_view,
         Accumulator<T>* partials, View dw_view, i64 dw_size, Schedule schedule, i64 rows_per_split) {
     constexpr bool WITH_DX = !is_same<DxPart, void>;
@@ -15,21 +15,28 @@ ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_v
     if (corner.row >= dw_view.rows) return;
     const i64 first_row = blockIdx.y * rows_per_split;
     const int steps = ceil_div(min(rows_per_split, x_view.rows - first_row), X::ROWS);
-    const auto batch_corner = [&](int step, i64 column) {
-        return Index{corner.group, first_row + i64(step) * X::ROWS, column, corner.lane};
-    };
 
     const X x_tiles{dynamic_shared<T>()};
     const Dy dy_tiles{(x_tiles + STAGES).data};
     const W w_tile{(dy_tiles + STAGES).data};
-    if constexpr (WITH_DX) w_tile.template load<THREADS>(w, w_view, corner);  // arrives with the first step
-    Product<typename Dy::Transposed, typename X::Transposed, DwPart, THREADS> dw_product;
+    if constexpr (WITH_DX) Cursor<W, THREADS>(w, w_view, corner).load(w_tile);  // arrives with the first step
 
-    const auto load = [&](int step, int stage) {
-        (x_tiles + stage).template load<THREADS>(x, x_view, batch_corner(step, corner.column));
-        (dy_tiles + stage).template load<THREADS>(dy, dy_view, batch_corner(step, corner.row));
+    Cursor<X, THREADS> x_at(x, x_view, {corner.group, first_row, corner.column, corner.lane});
+    Cursor<Dy, THREADS> dy_at(dy, dy_view, {corner.group, first_row, corner.row, corner.lane});
+    Cursor<X, THREADS, T> dx_at(dx, dx_view, {corner.group, first_row, 0, corner.lane});
+    constexpr Index STEP = {0, X::ROWS, 0, 0};
+    const auto load = [&](int stage) {
+        x_at.load(x_tiles + stage);
+        dy_at.load(dy_tiles + stage);
+        x_at.move(STEP);
+        dy_at.move(STEP);
     };
-    const auto use = [&](int step, int stage) {
+    Pipeline<STAGES> pipeline(steps, load);
+
+    Product<typename Dy::Transposed, typename X::Transposed, DwPart, THREADS> dw_product;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+        const int stage = pipeline.next(load);
         dw_product.add((dy_tiles + stage).transposed(), (x_tiles + stage).transposed());
         if constexpr (WITH_DX) {
             const X dx_tile{(w_tile + 1).data};
@@ -37,9 +44,9 @@ ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_v
             dx_product.add(dy_tiles + stage, w_tile.transposed());
             dx_product.round_into(dx_tile);
             __syncthreads();
-            dx_tile.template store<THREADS>(dx, dx_view, batch_corner(step, 0));
+            dx_at.store(dx_tile);
+            dx_at.move(STEP);
         }
-    };
-    pipeline<STAGES>(steps, load, use);
+    }
     dw_product.store(partials + blockIdx.y * dw_size, dw_view, corner);
 }

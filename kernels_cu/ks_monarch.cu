@@ -16,46 +16,61 @@ template <class Z, int SPACING> struct Intermediate {
 // A block takes X::ROWS rows of the batch through both factors, and streams all the weights from L2.
 template <class X, class Right, class RightPart, class Left, class LeftPart, int THREADS, int RIGHT_STAGES,
           int LEFT_STAGES, class T = typename X::T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
 ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* left, View left_view, T* y, View y_view) {
     using Z = Tile<T, X::ROWS, Left::COLUMNS, Left::LANES, false>;
     using Y = Tile<T, X::ROWS, Left::ROWS, Left::LANES, false>;
     constexpr int LANE_TILES = Right::ROWS / Left::LANES;
     constexpr int SPACING = Z::SIZE > Y::SIZE ? Z::SIZE : Y::SIZE;  // each tile of y is staged over its z
 
-    const i64 row = i64(blockIdx.x) * X::ROWS;
+    const Index corner = {0, i64(blockIdx.x) * X::ROWS, 0, 0};
+    const int groups = left_view.columns;
     Intermediate<Z, SPACING> z{dynamic_shared<T>()};
     T* const stages = z.tile(LANE_TILES).data;
+    if (groups < Z::COLUMNS) {  // no group fills the columns that pad z to a whole tile
+        for (int i = threadIdx.x; i < LANE_TILES * SPACING / Z::VECTOR; i += THREADS) dynamic_shared<uint4>()[i] = {};
+    }
 
-    // The right factor, a group at a time. Groups that only pad z to a whole tile load nothing but zeros.
+    // The right factor, a group at a time.
     const X x_tiles{stages};
     const Right right_tiles{(x_tiles + RIGHT_STAGES).data};
-    const auto load_right = [&](int group, int stage) {
-        const i64 column = group < left_view.columns ? 0 : x_view.columns;
-        (x_tiles + stage).template load<THREADS>(x, x_view, {group, row, column, 0});
-        (right_tiles + stage).template load<THREADS>(right, right_view, {group, 0, column, 0});
+    Cursor<X, THREADS> x_at(x, x_view, corner);
+    Cursor<Right, THREADS> right_at(right, right_view, {});
+    const auto load_right = [&](int stage) {
+        x_at.load(x_tiles + stage);
+        right_at.load(right_tiles + stage);
+        x_at.move({1, 0, 0, 0});
+        right_at.move({1, 0, 0, 0});
     };
-    const auto use_right = [&](int group, int stage) {
+    Pipeline<RIGHT_STAGES> right_pipeline(groups, load_right);
+#pragma unroll 1
+    for (; z.group < groups; ++z.group) {
+        const int stage = right_pipeline.next(load_right);
         Product<X, Right, RightPart, THREADS> product;
         product.add(x_tiles + stage, right_tiles + stage);
-        z.group = group;
         product.round_into(z);
-    };
-    pipeline<RIGHT_STAGES>(Z::COLUMNS, load_right, use_right);
+    }
+    __syncthreads();
 
     // The left factor, a tile of lanes at a time.
     const Left left_tiles{stages};
-    const auto load_left = [&](int lane_tile, int stage) {
-        (left_tiles + stage).template load<THREADS>(left, left_view, {0, 0, 0, lane_tile * Left::LANES});
+    Cursor<Left, THREADS> left_at(left, left_view, {});
+    Cursor<Y, THREADS, T> y_at(y, y_view, corner);
+    const auto load_left = [&](int stage) {
+        left_at.load(left_tiles + stage);
+        left_at.move({0, 0, 0, Left::LANES});
     };
-    const auto use_left = [&](int lane_tile, int stage) {
+    Pipeline<LEFT_STAGES> left_pipeline(LANE_TILES, load_left);
+#pragma unroll 1
+    for (int lane_tile = 0; lane_tile < LANE_TILES; ++lane_tile) {
+        const int stage = left_pipeline.next(load_left);
         Product<Z, Left, LeftPart, THREADS> product;
         product.add(z.tile(lane_tile), left_tiles + stage);
         const Y y_tile{z.tile(lane_tile).data};
         __syncthreads();
         product.round_into(y_tile);
         __syncthreads();
-        y_tile.template store<THREADS>(y, y_view, {0, row, 0, lane_tile * Left::LANES});
-    };
-    pipeline<LEFT_STAGES>(LANE_TILES, load_left, use_left);
+        y_at.store(y_tile);
+        y_at.move({0, 0, 0, Y::LANES});
+    }
 }

@@ -9,44 +9,70 @@ template <int ROWS_, int COLUMNS_, int LANES_> struct Part {
 };
 
 template <class A, class B, class P> class TensorCoreSums {
-    static constexpr int SIDE = 16;  // of a fragment
+    using T = typename A::T;
     static constexpr int DOWN = A::ROWS / P::ROWS, ACROSS = B::ROWS / P::COLUMNS, DEEP = A::LANES / P::LANES;
-    static constexpr int M = P::ROWS / SIDE, N = P::COLUMNS / SIDE;
-    static_assert(DOWN * M * SIDE == A::ROWS && ACROSS * N * SIDE == B::ROWS && A::COLUMNS % SIDE == 0);
-    using Fragments = u32[P::LANES][4];
+    static constexpr int M = P::ROWS / 16, N = P::COLUMNS / 8;  // one instruction adds to 16x8 sums
+    static_assert(DOWN * M * 16 == A::ROWS && ACROSS * N * 8 == B::ROWS && N % 2 == 0 && A::COLUMNS % 16 == 0);
 
-    float sums[M][2 * N][P::LANES][4] = {};
+    float sums[M][N][P::LANES][4] = {};
     const int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
     const int first_lane = warp % DEEP * P::LANES;
     const int first_column = warp / DEEP % ACROSS * P::COLUMNS, first_row = warp / DEEP / ACROSS * P::ROWS;
 
     // Load 16 rows by 16 of depth as four 8x8 quarters, in the order that mma wants for its operand.
     template <bool IS_B, class Operand>
-    __device__ __forceinline__ void load(Fragments& fragments, Operand tile, int row, int depth) const {
-        const auto row_of = [&](int quarter) { return row + 8 * (IS_B ? quarter / 2 : quarter % 2); };
-        const auto depth_of = [&](int quarter) { return depth + 8 * (IS_B ? quarter % 2 : quarter / 2); };
-        if constexpr (Operand::LANES == 1) {
-            const int quarter = threadIdx.x % WARP / 8, line = threadIdx.x % 8;
-            const int down = Operand::COLUMN_MAJOR ? 0 : line, deeper = line - down;
-            load_matrices<Operand::COLUMN_MAJOR>(fragments[0], tile.at(row_of(quarter) + down, depth_of(quarter) + deeper, 0));
-        } else {
-            // One load brings the same element of several matrices. Both operands pair depth k with k + 4
-            // instead of k + 1, which leaves the sum unchanged and avoids bank conflicts.
+    __device__ __forceinline__ static void load_quarters(u32 (&quarters)[4], Operand tile, int row, int depth) {
+        const int quarter = threadIdx.x % WARP / 8, line = threadIdx.x % 8;
+        row += 8 * (IS_B ? quarter / 2 : quarter % 2) + (Operand::COLUMN_MAJOR ? 0 : line);
+        depth += 8 * (IS_B ? quarter % 2 : quarter / 2) + (Operand::COLUMN_MAJOR ? line : 0);
+        load_matrices<Operand::COLUMN_MAJOR>(quarters, tile.at(row, depth, 0));
+    }
+
+    __device__ __forceinline__ void add_one_lane(A a, B b) {
 #pragma unroll
-            for (int quarter = 0; quarter < 4; ++quarter) {
-                const int r = row_of(quarter) + quad, k = depth_of(quarter) + member;
-                interleave(fragments, quarter, tile.at(r, k, first_lane), tile.at(r, k + 4, first_lane));
+        for (int depth = 0; depth < A::COLUMNS; depth += 16) {
+            u32 from_a[M][4], from_b[4];
+#pragma unroll
+            for (int m = 0; m < M; ++m) load_quarters<false>(from_a[m], a, first_row + 16 * m, depth);
+#pragma unroll
+            for (int n = 0; n < N; n += 2) {
+                load_quarters<true>(from_b, b, first_column + 8 * n, depth);
+#pragma unroll
+                for (int m = 0; m < M; ++m) {
+                    mma<T>(sums[m][n][0], from_a[m], from_b[0], from_b[1]);
+                    mma<T>(sums[m][n + 1][0], from_a[m], from_b[2], from_b[3]);
+                }
             }
         }
     }
 
-    __device__ __forceinline__ static void interleave(Fragments& fragments, int quarter, const void* low, const void* high) {
-        using Word = Choose<P::LANES == 1, u16, u32>;
-        using Words = Pack<Word, ceil_div(P::LANES, 2)>;
-        const Words lows = *static_cast<const Words*>(low), highs = *static_cast<const Words*>(high);
+    // Load 8 rows by 8 of depth for each of the part's lanes: one load brings an element of them all. Both
+    // operands pair depth k with k + 4 instead of k + 1, which gives the same sum and fewer bank conflicts.
+    template <class Operand>
+    __device__ __forceinline__ void load_lanes(u32 (&pairs)[P::LANES], Operand tile, int row, int depth) const {
+        using Words = Pack<Choose<P::LANES == 1, u16, u32>, ceil_div(P::LANES, 2)>;
+        const Words low = *reinterpret_cast<const Words*>(tile.at(row + quad, depth + member, first_lane));
+        const Words high = *reinterpret_cast<const Words*>(tile.at(row + quad, depth + member + 4, first_lane));
 #pragma unroll
-        for (int l = 0; l < P::LANES; ++l) {
-            fragments[l][quarter] = __byte_perm(lows.at[l / 2], highs.at[l / 2], l % 2 ? 0x7632 : 0x5410);
+        for (int l = 0; l < P::LANES; ++l) pairs[l] = __byte_perm(low.at[l / 2], high.at[l / 2], l % 2 ? 0x7632 : 0x5410);
+    }
+
+    // Operands for several lanes take many registers, so they come 8 deep and the loop stays rolled.
+    __device__ __forceinline__ void add_lanes(A a, B b) {
+#pragma unroll 1
+        for (int depth = 0; depth < A::COLUMNS; depth += 8) {
+            u32 from_a[2 * M][P::LANES], from_b[P::LANES];
+#pragma unroll
+            for (int m = 0; m < 2 * M; ++m) load_lanes(from_a[m], a, first_row + 8 * m, depth);
+#pragma unroll
+            for (int n = 0; n < N; ++n) {
+                load_lanes(from_b, b, first_column + 8 * n, depth);
+#pragma unroll
+                for (int i = 0; i < M * P::LANES; ++i) {
+                    const int m = i / P::LANES, l = i % P::LANES;
+                    mma<T>(sums[m][n][l], from_a[2 * m][l], from_a[2 * m + 1][l], from_b[l]);
+                }
+            }
         }
     }
 
@@ -54,40 +80,22 @@ public:
     static constexpr int THREADS = DOWN * ACROSS * DEEP * WARP;
 
     __device__ __forceinline__ void add(A a, B b) {
-#pragma unroll
-        for (int depth = 0; depth < A::COLUMNS; depth += SIDE) {
-            Fragments from_a[M], from_b;
-#pragma unroll
-            for (int m = 0; m < M; ++m) load<false>(from_a[m], a, first_row + m * SIDE, depth);
-#pragma unroll
-            for (int n = 0; n < N; ++n) {
-                load<true>(from_b, b, first_column + n * SIDE, depth);
-#pragma unroll
-                for (int i = 0; i < M * P::LANES; ++i) {
-                    const int m = i / P::LANES, l = i % P::LANES;
-                    mma<typename A::T>(sums[m][2 * n][l], from_a[m][l], from_b[l][0], from_b[l][1]);
-                    mma<typename A::T>(sums[m][2 * n + 1][l], from_a[m][l], from_b[l][2], from_b[l][3]);
-                }
-            }
-        }
+        if constexpr (A::LANES == 1) add_one_lane(a, b);
+        else add_lanes(a, b);
     }
 
-    // Hand each run of sums to visit(row, column, lane, run), and clear it. A run lies along the lanes,
-    // or along the columns if there is only one lane.
-    template <class Visit> __device__ __forceinline__ void drain(Visit visit) {
+    // Hand each run of sums to visit(row, column, lane, run). A run lies along the lanes, or along
+    // the columns if there is only one lane.
+    template <class Visit> __device__ __forceinline__ void for_each_run(Visit visit) const {
         constexpr bool PAIRS = A::LANES == 1;
         constexpr int RUN = PAIRS ? 2 : P::LANES;
 #pragma unroll
-        for (int i = 0; i < M * 2 * N * 4; i += PAIRS ? 2 : 1) {
-            const int m = i / (8 * N), n = i / 4 % (2 * N), slot = i % 4;
+        for (int i = 0; i < M * N * 4; i += PAIRS ? 2 : 1) {
+            const int m = i / (4 * N), n = i / 4 % N, slot = i % 4;
             float run[RUN];
 #pragma unroll
-            for (int r = 0; r < RUN; ++r) {
-                float& sum = PAIRS ? sums[m][n][0][slot + r] : sums[m][n][r][slot];
-                run[r] = sum;
-                sum = 0;
-            }
-            visit(first_row + m * SIDE + slot / 2 * 8 + quad, first_column + n * 8 + 2 * member + slot % 2, first_lane, run);
+            for (int r = 0; r < RUN; ++r) run[r] = PAIRS ? sums[m][n][0][slot + r] : sums[m][n][r][slot];
+            visit(first_row + m * 16 + slot / 2 * 8 + quad, first_column + n * 8 + 2 * member + slot % 2, first_lane, run);
         }
     }
 };
@@ -95,8 +103,9 @@ public:
 template <class A, class B, class P> class MultiplyAddSums {
     using T = typename A::T;
     static constexpr int DOWN = A::ROWS / P::ROWS, ACROSS = B::ROWS / P::COLUMNS, DEEP = A::LANES / P::LANES;
-    // A thread that holds every lane reads RUN positions of a line in one 16-byte load.
-    static constexpr int RUN = DEEP == 1 ? A::VECTOR / P::LANES : 1;
+    // A thread that holds every lane reads RUN positions of a line in one load, of 16 bytes if it can.
+    static constexpr int FULL_RUN = DEEP == 1 ? A::VECTOR / P::LANES : 1;
+    static constexpr int RUN = P::ROWS % FULL_RUN == 0 && P::COLUMNS % FULL_RUN == 0 ? FULL_RUN : FULL_RUN / 2;
     static_assert(DOWN % 2 == 0 && ACROSS % 2 == 0 && P::ROWS % RUN == 0 && P::COLUMNS % RUN == 0);
 
     T sums[P::ROWS][P::COLUMNS][P::LANES] = {};
@@ -148,14 +157,12 @@ public:
         }
     }
 
-    // As TensorCoreSums::drain.
-    template <class Visit> __device__ __forceinline__ void drain(Visit visit) {
+    // As TensorCoreSums::for_each_run.
+    template <class Visit> __device__ __forceinline__ void for_each_run(Visit visit) const {
 #pragma unroll
         for (int cell = 0; cell < P::ROWS * P::COLUMNS; ++cell) {
             const int i = cell / P::COLUMNS, j = cell % P::COLUMNS;
             visit(row_of<A, DOWN>(down, i), row_of<B, ACROSS>(across, j), first_lane, sums[i][j]);
-#pragma unroll
-            for (int l = 0; l < P::LANES; ++l) sums[i][j][l] = 0;
         }
     }
 };
@@ -179,26 +186,29 @@ public:
         else sums.add(a, b);
     }
 
-    // Round the sums into shared memory at target.at(row, column, lane), and start again from zero.
-    template <class Target> __device__ __forceinline__ void round_into(Target target) {
+    // Round the sums into shared memory at target.at(row, column, lane).
+    template <class Target> __device__ __forceinline__ void round_into(Target target) const {
         if (!holds_sums) return;
-        sums.drain([&](int row, int column, int lane, const auto& run) {
+        sums.for_each_run([&](int row, int column, int lane, const auto& run) {
             auto rounded = round_to<T>(run);
             T* slot = FLIP ? target.at(column, row, lane) : target.at(row, column, lane);
             *reinterpret_cast<decltype(rounded)*>(slot) = rounded;
         });
     }
 
-    // Store the sums, unrounded, straight to global memory.
-    __device__ __forceinline__ void store(Accumulator<T>* array, const View& view, Index corner) {
+    // Store the sums, unrounded, straight to a global array whose lanes are contiguous.
+    __device__ __forceinline__ void store(Accumulator<T>* array, const View& view, Index corner) const {
         static_assert(!FLIP);
         if (!holds_sums) return;
-        sums.drain([&](int row, int column, int lane, const auto& run) {
+        Accumulator<T>* origin = array + view.offset(corner);
+        const int rows = at_most(view.rows - corner.row, A::ROWS), columns = at_most(view.columns - corner.column, B::ROWS);
+        const int lanes = at_most(view.lanes - corner.lane, A::LANES);
+        sums.for_each_run([&](int row, int column, int lane, const auto& run) {
+            Accumulator<T>* first = origin + view.offset({0, row, column, lane});
+            const int length = row >= rows || column >= columns ? 0 : A::LANES == 1 ? columns - column : lanes - lane;
 #pragma unroll
             for (int r = 0; r < sizeof(run) / sizeof(run[0]); ++r) {
-                Index at = {corner.group, corner.row + row, corner.column + column, corner.lane + lane};
-                (A::LANES == 1 ? at.column : at.lane) += r;
-                if (view.contains(at)) array[view.offset(at)] = run[r];
+                if (r < length) first[A::LANES == 1 ? r * view.column_stride : r] = run[r];
             }
         });
     }

@@ -42,7 +42,7 @@ private:
 
     __device__ __forceinline__ static i64 stride(const View& view) { return ALONG_ROWS ? view.row_stride : view.lane_stride; }
     __device__ __forceinline__ static int length(const View& view, Index at) {
-        return ALONG_ROWS ? count_below(view.rows, at.row, V) : count_below(view.lanes, at.lane, V);
+        return at_most(ALONG_ROWS ? view.rows - at.row : view.lanes - at.lane, V);
     }
 };
 

@@ -1,4 +1,4 @@
-// Tiles in shared memory, the pipeline that fills them, and the order in which blocks take them.
+// Tiles in shared memory, the cursors and pipeline that fill them, and the order in which blocks run.
 #include "ks_view.cuh"
 #include "ptx.cuh"
 
@@ -14,7 +14,9 @@ template <class Element, int ROWS_, int COLUMNS_, int LANES_, bool COLUMN_MAJOR_
     static constexpr int LINES = COLUMN_MAJOR ? COLUMNS : ROWS;
     static constexpr int POSITIONS = COLUMN_MAJOR ? ROWS : COLUMNS;
     static constexpr int WIDTH = POSITIONS * LANES;
-    static constexpr int PITCH = (ceil_div(WIDTH, 4 * VECTOR) * 4 + 2) * VECTOR;  // an odd multiple of 32 bytes
+    // Lines lie an odd multiple of 32 bytes apart, or 48 bytes if they are that short.
+    static constexpr bool SHORT = WIDTH == 2 * VECTOR;
+    static constexpr int PITCH = (SHORT ? 3 : ceil_div(WIDTH, 4 * VECTOR) * 4 + 2) * VECTOR;
     static constexpr int SIZE = LINES * PITCH;
     static_assert(WIDTH % VECTOR == 0);
 
@@ -27,113 +29,164 @@ template <class Element, int ROWS_, int COLUMNS_, int LANES_, bool COLUMN_MAJOR_
         return (COLUMN_MAJOR ? line_start(column) + row * LANES : line_start(row) + column * LANES) + lane;
     }
 
-    // Start to load the tile whose first element is `corner`, with zeros beyond the array's edges.
-    template <int THREADS> __device__ __forceinline__ void load(const T* array, const View& view, Index corner) const {
-        const T* origin = array + view.offset(corner);
-        const Window window(view, corner);
-        if (view.vectorized) {
-            for_each_vector<THREADS>(window, [&](T* slot, i64 offset, bool inside) {
-                copy_async<16>(slot, origin + offset, inside);
-            });
-        } else {
-            for_each_element<THREADS>(window, [&](T* slot, i64 offset, bool inside) {
-                if constexpr (sizeof(T) >= 4) copy_async<sizeof(T)>(slot, origin + offset, inside);
-                else *slot = inside ? origin[offset] : bit_cast<T>(u16(0));
-            });
-        }
-    }
-
-    // Store the part of the tile that lies within the array.
-    template <int THREADS> __device__ __forceinline__ void store(T* array, const View& view, Index corner) const {
-        T* origin = array + view.offset(corner);
-        const Window window(view, corner);
-        if (view.vectorized) {
-            for_each_vector<THREADS>(window, [&](const T* slot, i64 offset, bool inside) {
-                const uint4 vector = *reinterpret_cast<const uint4*>(slot);
-                if (inside) *reinterpret_cast<uint4*>(origin + offset) = vector;
-            });
-        } else {
-            for_each_element<THREADS>(window, [&](const T* slot, i64 offset, bool inside) {
-                if (inside) origin[offset] = *slot;
-            });
-        }
-    }
-
-private:
     // The pitch spreads four lines over the banks. Shifting half of the lines by 16 bytes spreads eight;
     // where a warp reads only half of each position's 32 bytes, neighbouring lines must interleave.
-    __device__ __forceinline__ T* line_start(int line) const {
+    __device__ __forceinline__ static int line_offset(int line) {
         constexpr bool HALVES = sizeof(T) == 2 && LANES == 16;
-        return data + line * PITCH + ((HALVES ? line : line >> 2) & 1) * VECTOR;
+        return line * PITCH + (SHORT ? 0 : (HALVES ? line : line >> 2) & 1) * VECTOR;
+    }
+    __device__ __forceinline__ T* line_start(int line) const { return data + line_offset(line); }
+};
+
+// The part of a global array that a tile covers, by line and by element within a line.
+template <class Tile> struct Window {
+    using T = typename Tile::T;
+    i64 line_stride, position_stride, lane_stride;
+    int lines, positions, lanes;
+
+    __device__ __forceinline__ i64 offset(u32 line, u32 element) const {
+        return line * line_stride + element / Tile::LANES * position_stride + element % Tile::LANES * lane_stride;
     }
 
-    // The array as seen from the tile's corner, by line and by element within a line.
-    struct Window {
-        i64 line_stride, position_stride, lane_stride;
-        int lines, positions, lanes;
-
-        __device__ __forceinline__ Window(const View& view, Index corner) {
-            const int rows = count_below(view.rows, corner.row, ROWS);
-            const int columns = count_below(view.columns, corner.column, COLUMNS);
-            line_stride = COLUMN_MAJOR ? view.column_stride : view.row_stride;
-            position_stride = COLUMN_MAJOR ? view.row_stride : view.column_stride;
-            lane_stride = view.lane_stride;
-            lines = COLUMN_MAJOR ? columns : rows;
-            positions = COLUMN_MAJOR ? rows : columns;
-            lanes = LANES == 1 ? 1 : count_below(view.lanes, corner.lane, LANES);
-        }
-        __device__ __forceinline__ i64 offset(u32 line, u32 element) const {
-            return line * line_stride + element / LANES * position_stride + element % LANES * lane_stride;
-        }
-        __device__ __forceinline__ bool contains(int line, u32 element) const {
-            return line < lines && int(element / LANES) < positions && int(element % LANES) < lanes;
-        }
-    };
-
-    // A thread keeps its place within the line and steps down the tile, so an address costs one addition.
-    template <int THREADS, class Visit>
-    __device__ __forceinline__ void for_each_vector(const Window& window, Visit visit) const {
-        constexpr int ACROSS = WIDTH / VECTOR, DOWN = THREADS / ACROSS;
-        static_assert(DOWN > 0);
-        const int first = threadIdx.x / ACROSS, element = threadIdx.x % ACROSS * VECTOR;
-        if (THREADS % ACROSS != 0 && first >= DOWN) return;
-        const int lines_inside = window.contains(first, element) ? window.lines - first : 0;
-        i64 offset = window.offset(first, element);
-#pragma unroll
-        for (int down = 0; down < LINES; down += DOWN, offset += DOWN * window.line_stride) {
-            if (down + DOWN <= LINES || first + down < LINES) {
-                visit(line_start(first + down) + element, offset, down < lines_inside);
-            }
-        }
+    // How many lines have this element within the array.
+    __device__ __forceinline__ int lines_with(u32 element) const {
+        return int(element / Tile::LANES) < positions && int(element % Tile::LANES) < lanes ? lines : 0;
     }
 
-    // Any strides. Neighbouring threads follow the shorter stride, so a transposed array still coalesces.
-    template <int THREADS, class Visit>
-    __device__ __forceinline__ void for_each_element(const Window& window, Visit visit) const {
-        const bool down_first = llabs(window.line_stride) < llabs(window.position_stride);
-#pragma unroll 4
-        for (u32 i = threadIdx.x; i < LINES * WIDTH; i += THREADS) {
-            const u32 line = down_first ? i % LINES : i / WIDTH, element = down_first ? i / LINES : i % WIDTH;
-            visit(line_start(line) + element, window.offset(line, element), window.contains(line, element));
+    // Neighbouring threads follow the shorter stride, so that a transposed array still coalesces.
+    template <int RUN, class Visit> __device__ __forceinline__ void for_each_run(Visit visit) const {
+        constexpr int LINES = Tile::LINES, RUNS = Tile::WIDTH / RUN;
+        const bool down_first = llabs(line_stride) < llabs(position_stride);
+#pragma unroll 1
+        for (u32 i = threadIdx.x; i < LINES * RUNS; i += blockDim.x) {
+            visit(down_first ? i % LINES : i / RUNS, (down_first ? i / LINES : i % RUNS) * RUN);
         }
     }
 };
 
-// Call use(step, stage) for each step, while load(step, stage) runs STAGES - 1 steps ahead of it.
-template <int STAGES, class Load, class Use>
-__device__ __forceinline__ void pipeline(int steps, Load load, Use use) {
-    static_assert(STAGES >= 2);
-#pragma unroll 1
-    for (int step = 1 - STAGES; step < steps; ++step) {
-        // After this barrier the step's tiles are whole, and nobody still reads the previous step's.
-        wait_copies<STAGES - 2>();
-        __syncthreads();
-        const int ahead = step + STAGES - 1;
-        if (ahead < steps) load(ahead, u32(ahead) % STAGES);
-        commit_copies();
-        if (step >= 0) use(step, u32(step) % STAGES);
+// Copies for any strides and alignment.
+template <class Tile, class T> __device__ __forceinline__ void gather(Tile tile, const T* corner, Window<Tile> window) {
+    if constexpr (sizeof(T) >= 4) {
+        window.template for_each_run<1>([&](int line, int element) {
+            const bool inside = line < window.lines_with(element);
+            copy_async<sizeof(T)>(tile.line_start(line) + element, corner + window.offset(line, element), inside);
+        });
+    } else {  // no asynchronous copy is this narrow, so keep several plain loads in flight
+        constexpr int RUN = 4;
+        window.template for_each_run<RUN>([&](int line, int first) {
+            Pack<u16, RUN> run = {};
+#pragma unroll
+            for (int i = 0; i < RUN; ++i) {
+                if (line < window.lines_with(first + i)) run.at[i] = bit_cast<u16>(corner[window.offset(line, first + i)]);
+            }
+            *reinterpret_cast<Pack<u16, RUN>*>(tile.line_start(line) + first) = run;
+        });
     }
 }
+
+template <class Tile, class T> __device__ __forceinline__ void scatter(Tile tile, T* corner, Window<Tile> window) {
+    window.template for_each_run<1>([&](int line, int element) {
+        if (line < window.lines_with(element)) corner[window.offset(line, element)] = tile.line_start(line)[element];
+    });
+}
+
+__device__ constexpr int power_of_two_within(int n) { return n < 2 ? 1 : 2 * power_of_two_within(n / 2); }
+
+// A block's place in a global array, from which it copies tiles. Beyond the array's edges it loads
+// zeros and stores nothing. Element is const for an input.
+template <class Tile, int THREADS, class Element = const typename Tile::T> class Cursor {
+    using T = typename Tile::T;
+    static constexpr int ACROSS = Tile::WIDTH / Tile::VECTOR, DOWN = power_of_two_within(THREADS / ACROSS);
+    static_assert(ACROSS <= THREADS);
+
+    const View& view;
+    const u32 my_line = threadIdx.x / ACROSS, my_element = threadIdx.x % ACROSS * Tile::VECTOR;
+    // From the tile's corner to the array's edges. Registers are scarce, and no block goes FAR in rows or lanes.
+    static constexpr int FAR = 1 << 30;
+    int rows_left, lanes_left;
+    i64 columns_left;
+    Element* mine;  // this thread's first vector of the tile
+
+    __device__ __forceinline__ Window<Tile> window() const {
+        const int rows = min(rows_left, Tile::ROWS), columns = at_most(columns_left, Tile::COLUMNS);
+        const int lanes = Tile::LANES == 1 ? 1 : min(lanes_left, Tile::LANES);
+        if (Tile::COLUMN_MAJOR) return {view.column_stride, view.row_stride, view.lane_stride, columns, rows, lanes};
+        return {view.row_stride, view.column_stride, view.lane_stride, rows, columns, lanes};
+    }
+
+    __device__ __forceinline__ i64 my_offset() const { return window().offset(my_line, my_element); }
+
+    // A thread keeps its place within the line and steps down the tile, so an address costs one addition.
+    // With DOWN a power of two, the steps in shared memory are the same constants for every thread.
+    template <class Visit> __device__ __forceinline__ void for_each_vector(Tile tile, Visit visit) const {
+        if (ACROSS * DOWN < THREADS && my_line >= DOWN) return;
+        const int lines = window().lines_with(my_element) - int(my_line);
+        T* slot = tile.line_start(my_line) + my_element;
+        Element* address = mine;
+#pragma unroll
+        for (int down = 0; down < Tile::LINES; down += DOWN, address += DOWN * window().line_stride) {
+            if (down + DOWN <= Tile::LINES || my_line + down < Tile::LINES) {
+                visit(slot + Tile::line_offset(down), address, down < lines);
+            }
+        }
+    }
+
+public:
+    __device__ __forceinline__ Cursor(Element* array, const View& view, Index corner) : view(view) {
+        rows_left = at_most(view.rows - corner.row, FAR);
+        lanes_left = at_most(view.lanes - corner.lane, FAR);
+        columns_left = view.columns - corner.column;
+        mine = array + view.offset(corner) + my_offset();
+    }
+
+    __device__ __forceinline__ void move(Index by) {
+        rows_left -= by.row;
+        lanes_left -= by.lane;
+        columns_left -= by.column;
+        mine += view.offset(by);
+    }
+
+    // Start to load a tile.
+    __device__ __forceinline__ void load(Tile tile) const {
+        if (!view.vectorized) return gather(tile, mine - my_offset(), window());
+        for_each_vector(tile, [](T* slot, const T* address, bool inside) { copy_async<16>(slot, address, inside); });
+    }
+
+    __device__ __forceinline__ void store(Tile tile) const {
+        if (!view.vectorized) return scatter(tile, mine - my_offset(), window());
+        for_each_vector(tile, [](const T* slot, T* address, bool inside) {
+            const uint4 vector = *reinterpret_cast<const uint4*>(slot);
+            if (inside) *reinterpret_cast<uint4*>(address) = vector;
+        });
+    }
+};
+
+// A ring of stages in shared memory. load(stage) starts the copies of one step after another, and runs
+// STAGES - 1 steps ahead of their use.
+template <int STAGES> class Pipeline {
+    static_assert(STAGES >= 2);
+    int unloaded, stage = 0;
+
+    template <class Load> __device__ __forceinline__ void refill(Load& load) {
+        if (unloaded-- > 0) load(stage);
+        commit_copies();
+        stage = stage == STAGES - 1 ? 0 : stage + 1;
+    }
+
+public:
+    template <class Load> __device__ __forceinline__ Pipeline(int steps, Load& load) : unloaded(steps) {
+#pragma unroll 1
+        for (int i = 1; i < STAGES; ++i) refill(load);
+    }
+
+    // Wait for the next step's tiles and return their stage. The previous step's stage is then free.
+    template <class Load> __device__ __forceinline__ int next(Load& load) {
+        wait_copies<STAGES - 2>();
+        __syncthreads();
+        refill(load);
+        return stage;
+    }
+};
 
 // Which output a block computes. Blocks that run at the same time should find each other's reads in L2,
 // so the index runs over, fastest first: lane tiles that share cache lines, a band of row tiles, the

@@ -14,15 +14,9 @@ struct View {
     __device__ __forceinline__ i64 offset(Index at) const {
         return at.group * group_stride + at.row * row_stride + at.column * column_stride + at.lane * lane_stride;
     }
-    __device__ __forceinline__ bool contains(Index at) const {
-        return at.row < rows && at.column < columns && at.lane < lanes;
-    }
 };
 
-// How many of the `most` places from `first` on lie below `end`.
-__device__ __forceinline__ int count_below(i64 end, i64 first, int most) {
-    return end - first < most ? int(end - first) : most;
-}
+__device__ __forceinline__ int at_most(i64 count, int most) { return count < most ? int(count) : most; }
 
 // Round N sums to T.
 template <class T, class Sum, int N> __device__ __forceinline__ Pack<T, N> round_to(const Sum (&sums)[N]) {

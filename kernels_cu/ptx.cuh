@@ -66,4 +66,18 @@ template <class T> __device__ __forceinline__ void mma(float (&c)[4], const u32 
     }
 }
 
+// The same for a depth of 8: the first half of each operand.
+template <class T> __device__ __forceinline__ void mma(float (&c)[4], u32 a0, u32 a1, u32 b) {
+    if constexpr (is_same<T, __half>) {
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+                     " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+    } else {
+        static_assert(is_same<T, __nv_bfloat16>);
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32"
+                     " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b));
+    }
+}
+
 #endif

@@ -41,3 +41,15 @@ def device(request, monkeypatch):
 def cuda_device(request, monkeypatch):
     """Like ``device``, for tests that concern only the CUDA kernels."""
     return open_device(request.param, monkeypatch)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """The emulator alone; mark the test ``emulated``."""
+    return open_device("emulated", monkeypatch)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The GPU alone; mark the test ``gpu``."""
+    return open_device("gpu", monkeypatch)

@@ -112,7 +112,7 @@ class Tile(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        pitch = ceil_div(self.line_bytes, 64) * 64 + 32
+        pitch = 48 if self.line_bytes == 32 else ceil_div(self.line_bytes, 64) * 64 + 32
         return (self.columns if self.column_major else self.rows) * pitch
 
     def view(self, stack: Stack) -> np.void:

@@ -11,7 +11,7 @@ from .runtime import WARP, Array, ceil_div
 
 MAX_SIDE = 4
 THREADS = 128
-WEIGHT_REGISTERS = 64
+MAX_WEIGHT_BYTES = 128  # that a thread keeps in registers, beside as many sums
 # How many rows a thread should take to pay for loading its weights, or for storing its partial sums.
 PRODUCT_STEPS, GRADIENT_STEPS = 16, 32
 MAX_PARTIALS = 1024
@@ -45,7 +45,7 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[Pl
     vector = VECTOR_BYTES // w.dtype.itemsize
     if not batch_inner:
         vector = math.gcd(vector, d)
-        while b * c * vector * sum_size > 4 * WEIGHT_REGISTERS:
+        while b * c * vector * w.dtype.itemsize > MAX_WEIGHT_BYTES:
             vector //= 2
     lanes, team, rows = (1, WARP, WARP * vector) if batch_inner else (vector, 1, 1)
 

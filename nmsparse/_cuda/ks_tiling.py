@@ -3,6 +3,7 @@
 Each rule lists tilings from best to smallest, and a launcher takes the first that fits in shared memory.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ SIDES = (16, 32, 48, 64, 96, 128)  # of a tile of weights
 SECTOR_BYTES = 32  # the unit in which memory moves
 LINE_BYTES = 128
 THREADS = 256
+SCHEDULERS = 4  # of a multiprocessor; each runs its own warps
 STEP_BYTES = 8 << 10  # with less to do in a step, a block mostly waits at barriers
 IN_FLIGHT_BYTES = 32 << 10  # loads that a block keeps under way to hide the latency of DRAM
 
@@ -47,17 +49,16 @@ class Unit(NamedTuple):
 
     threads: int
     sides: tuple[int, ...]  # of its part
-    lanes: int
+    lanes: tuple[int, ...]  # of its part; after the first they cost bank conflicts
     sums: int  # the most that one thread can hold
     least_depth: int
-    enough_threads: int  # for a block; more would shrink the parts for no gain
 
 
 def unit(dtype: np.dtype, lanes: int) -> Unit:
     if dtype.itemsize == 2:
-        return Unit(WARP, (16, 32, 48, 64), math.gcd(lanes, 8), 128, 16, THREADS)
+        return Unit(WARP, (16, 32, 48, 64), (math.gcd(lanes, 8), math.gcd(lanes, 4)), 128, 16)
     pair = math.gcd(lanes, 2) if dtype.itemsize == 4 else 1
-    return Unit(1, (4, 8), pair, 256 // dtype.itemsize * pair, 8, THREADS // 2)
+    return Unit(1, (4, 6, 8), (pair,), 256 // dtype.itemsize * pair, 8)
 
 
 def tile_lanes(dtype: np.dtype, d: int, batch_inner: bool) -> int:
@@ -71,26 +72,29 @@ def tile_lanes(dtype: np.dtype, d: int, batch_inner: bool) -> int:
 
 
 def part(dtype: np.dtype, rows: int, columns: int, lanes: int) -> Part:
-    """Share a block's sums among its threads, in parts as large and square as keep enough of them busy."""
+    """Share a block's sums among about THREADS threads, so that the busiest scheduler loads least."""
     by = unit(dtype, lanes)
     parts = [
-        Part(m, n, by.lanes, rows // m * (columns // n) * (lanes // by.lanes) * by.threads)
-        for m in by.sides
-        for n in by.sides
-        if rows % m == 0 and columns % n == 0 and m * n * by.lanes <= by.sums * by.threads
+        Part(m, n, l, rows // m * (columns // n) * (lanes // l) * by.threads)
+        for l, m, n in itertools.product(by.lanes, by.sides, by.sides)
+        if rows % m == 0 and columns % n == 0 and m * n * l <= by.sums * by.threads
     ]
-    enough = min(by.enough_threads * 3 // 4, max(p.threads for p in parts))
-    return min((p for p in parts if p.threads >= enough), key=lambda p: 1 / p.rows + 1 / p.columns)
+
+    def cost(p: Part) -> tuple[int, int, int]:
+        idle = max(THREADS * 3 // 4 - p.threads, 0)
+        return max(p.threads, THREADS), idle, ceil_div(p.threads, SCHEDULERS * WARP) * (p.rows + p.columns)
+
+    return min(parts, key=cost)
 
 
 def forward(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
     """Tile y = x wᵀ: with resident weights if they fit, else in the largest tiles that registers hold."""
     sums = _sums_per_lane(dtype, lanes)
     columns = side(b, _widest(sums))
-    rows = _power_of_two(min(sums // 2 // columns, 128))
-    row_bytes = lanes * dtype.itemsize
-    depth = side(c, max(_line_depth(dtype, lanes), min(STEP_BYTES // (rows * row_bytes), 64)))
-    for stages in range(stages_for(rows * depth * row_bytes), 2, -1):
+    cell_bytes = lanes * dtype.itemsize
+    rows = _power_of_two(min(sums // 2 // columns, max(STEP_BYTES // (side(c) * cell_bytes), 128)))
+    depth = side(c, max(_line_depth(dtype, lanes), min(STEP_BYTES // (rows * cell_bytes), 64)))
+    for stages in range(stages_for(rows * depth * cell_bytes), 2, -1):
         yield Tiling(rows, columns, lanes, depth, stages, resident=True)
     rows = _power_of_two(min(sums // columns, 256))
     yield from _streamed(dtype, Tiling(rows, columns, lanes, side(c, _line_depth(dtype, lanes)), 3))
@@ -100,7 +104,7 @@ def weight_grad(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]
     """Tile dw = dyᵀ x, whose depth is the batch."""
     sums = _sums_per_lane(dtype, lanes)
     columns = side(c, _widest(sums))
-    rows = side(b, sums // columns)
+    rows = side(b, _power_of_two(sums // columns))
     depth = _line_depth(dtype, lanes)
     stages = stages_for((rows + columns) * depth * lanes * dtype.itemsize)
     yield from _streamed(dtype, Tiling(rows, columns, lanes, depth, stages))
@@ -110,9 +114,10 @@ def both_grads(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
     """Tile dw and dx together, if all of dw leaves half of the registers for a tile of dx."""
     sums = _sums_per_lane(dtype, lanes) // 2
     rows, columns = side(b), side(c)
-    if rows >= b and columns >= c and max(rows, SIDES[0]) * columns <= sums:
-        depth = _power_of_two(min(sums // (rows + columns), 64))
-        for stages in range(stages_for((rows + columns) * depth * lanes * dtype.itemsize), 1, -1):
+    if rows >= b and columns >= c and rows * columns <= sums:
+        row_bytes = (rows + columns) * lanes * dtype.itemsize
+        depth = _power_of_two(min(sums // (rows + columns), IN_FLIGHT_BYTES // row_bytes, 128))
+        for stages in range(stages_for(depth * row_bytes), 1, -1):
             yield Tiling(rows, columns, lanes, depth, stages, resident=True)
 
 

@@ -75,10 +75,12 @@ __global__ void collectives(u32* out, u32* total) {
     atomicAdd(total, t);
 }
 
-template <class T> __global__ void multiply(float* c, const T* a, const T* b) {
-    const u32* b_words = reinterpret_cast<const u32*>(b) + 2 * threadIdx.x;
-    mma<T>(reinterpret_cast<float(*)[4]>(c)[threadIdx.x], reinterpret_cast<const u32(*)[4]>(a)[threadIdx.x],
-           b_words[0], b_words[1]);
+template <class T, int DEPTH> __global__ void multiply(float* c, const T* a, const T* b) {
+    float(&sums)[4] = reinterpret_cast<float(*)[4]>(c)[threadIdx.x];
+    const auto& from_a = reinterpret_cast<const u32(*)[DEPTH / 4]>(a)[threadIdx.x];
+    const auto& from_b = reinterpret_cast<const u32(*)[DEPTH / 8]>(b)[threadIdx.x];
+    if constexpr (DEPTH == 16) mma<T>(sums, from_a, from_b[0], from_b[1]);
+    else mma<T>(sums, from_a[0], from_a[1], from_b[0]);
 }
 
 template <bool TRANSPOSE> __global__ void load(u16* rows) {

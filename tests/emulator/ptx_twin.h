@@ -45,3 +45,7 @@ template <class T> void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, 
         {{c[0], c[1], c[2], c[3]}}, {{a[0], a[1], a[2], a[3]}}, b0, b1, __is_same(T, __nv_bfloat16), line);
     for (int i = 0; i < 4; ++i) c[i] = result.at[i];
 }
+
+template <class T> void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned b, CALL_SITE) {
+    mma<T>(c, {a0, a1, 0, 0}, b, 0, line);
+}

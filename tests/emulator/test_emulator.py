@@ -9,9 +9,9 @@ import pytest
 from tensor_layouts import atoms_nv
 
 from nmsparse._cuda import runtime
-from tests.emulator import KernelFault, LaunchRefused, host_runtime, install, launch_source
+from tests.emulator import KernelFault, LaunchRefused, host_runtime, launch_source
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated")]
 
 SOURCE = runtime.source("ptx.cuh") + Path(__file__).with_name("probes.cu").read_text()
 THREADS = 64
@@ -35,11 +35,6 @@ BUGS = [
     "COPY_NOT_AWAITED",
     "OUTPUT_NOT_WRITTEN",
 ]
-
-
-@pytest.fixture(autouse=True)
-def emulated(monkeypatch):
-    install(monkeypatch)
 
 
 def reverse(bug, grid=2, threads=THREADS, shared=4 * THREADS, edit_args=tuple):
@@ -148,18 +143,25 @@ def fragment_indices(layout, count, step=1):
     return np.array([[layout(lane, value * step) // step for value in range(count)] for lane in range(32)])
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_mma_has_the_fragment_layouts_of_cute(dtype):
-    atom = atoms_nv.SM80_16x8x16_F32F16F16F32_TN
+@pytest.mark.parametrize(
+    ("dtype", "atom"),
+    [
+        (np.float16, atoms_nv.SM80_16x8x16_F32F16F16F32_TN),
+        (ml_dtypes.bfloat16, atoms_nv.SM80_16x8x16_F32BF16BF16F32_TN),
+        (ml_dtypes.bfloat16, atoms_nv.SM80_16x8x8_F32BF16BF16F32_TN),
+    ],
+)
+def test_mma_has_the_fragment_layouts_of_cute(dtype, atom):
+    depth = atom.shape_mnk[2]
     rng = np.random.default_rng(0)
-    a, b, c = (rng.integers(-8, 9, shape) for shape in [(16, 16), (8, 16), (16, 8)])
+    a, b, c = (rng.integers(-8, 9, shape) for shape in [(16, depth), (8, depth), (16, 8)])
 
     def fragments(matrix, layout, dtype):
         return matrix.ravel("F")[fragment_indices(layout, matrix.size // 32)].astype(dtype)
 
     sums = fragments(c, atom.c_layout, np.float32)
     args = [sums, fragments(a, atom.a_layout, dtype), fragments(b, atom.b_layout, dtype)]
-    launch_source(SOURCE, f"multiply<{runtime.cpp(np.dtype(dtype))}>", 1, 32, args)
+    launch_source(SOURCE, f"multiply<{runtime.cpp(np.dtype(dtype))}, {depth}>", 1, 32, args)
     np.testing.assert_array_equal(sums, fragments(c + a @ b.T, atom.c_layout, np.float32))
 
 
