@@ -1,6 +1,7 @@
 """Any framework's arrays in, the caller's type out: the only module that knows DLPack and streams."""
 
 import ctypes
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -159,9 +160,13 @@ def _device(name: str, value: Array) -> int:
         if value.device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} is on the device {value.device}; move it to the CPU or a CUDA device")
         return _HOST if value.is_cpu else int(value.device.index)
+    if is_jax_array(value) and isinstance(value, sys.modules["jax"].core.Tracer):
+        raise TypeError(
+            f"{name} is being traced and holds no data; use nmsparse.jax under jit, vmap and grad"
+        )
     if not hasattr(value, "__dlpack_device__"):
         raise TypeError(
-            f"{name} must be an array that holds data (NumPy, CuPy, PyTorch, JAX or any with __dlpack__), "
+            f"{name} must be an array (NumPy, CuPy, PyTorch, JAX or any with __dlpack__), "
             f"got {type(value).__name__}"
         )
     with _explained(name):

@@ -158,6 +158,8 @@ def test_every_dtype(device, dtype):
 )
 @pytest.mark.parametrize(("n", "m"), [(2, 4), (8, 16)])
 def test_scale_does_not_matter(device, dtype, scale, n, m):
+    if device.name == "emulated" and scale < np.finfo(np.float64).smallest_normal:
+        pytest.skip("the host flushes float64 subnormals along with float32 ones; a GPU does not")
     w = (np.random.default_rng(0).uniform(-1, 1, (m, 3 * m)) * scale).astype(dtype)
     ordinary = w.astype(np.float64) / scale
     assert_optimal(ordinary, solve(device, w, n, m), n, m)

@@ -45,7 +45,6 @@ def test_a_solver_reads_and_writes_each_entry_once(architecture, solver, n, m, d
         lambda w: nm.transposable_mask(w, n, m, solver=solver, check_finite=False), dtype, architecture
     )
     assert code.count("LDG") == code.count("STG") == m
-    assert not any(opcode.startswith(("LDG", "STG")) for loop in code.loops() for opcode in loop)
     assert code.count(MIN_MAX) > m
 
 

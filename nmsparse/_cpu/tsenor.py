@@ -161,14 +161,14 @@ _tsenor_range, _transport_range = block_kernel(tsenor), block_kernel(transport)
 
 
 def tsenor_mask(
-    w: np.ndarray, n: int, m: int, mask: np.ndarray, check_finite: bool, tau: float, iterations: int
+    w: np.ndarray, n: int, m: int, out: np.ndarray, check_finite: bool, tau: float, iterations: int
 ) -> int | None:
     """Write the TSENOR masks of ``w``; return the flat index of its first non-finite entry."""
-    return solve_blocks(_tsenor_range, w, mask, Problem(n, m, tau, iterations), 12 + iterations / 4)
+    return solve_blocks(_tsenor_range, w, out, Problem(n, m, tau, iterations), 12 + iterations / 4)
 
 
 def tsenor_plan(
-    w: np.ndarray, n: int, m: int, plan: np.ndarray, check_finite: bool, tau: float, iterations: int
+    w: np.ndarray, n: int, m: int, out: np.ndarray, check_finite: bool, tau: float, iterations: int
 ) -> int | None:
     """Write the float32 plans of ``w``; return the flat index of its first non-finite entry."""
-    return solve_blocks(_transport_range, w, plan, Problem(n, m, tau, iterations), 4 + iterations / 4)
+    return solve_blocks(_transport_range, w, out, Problem(n, m, tau, iterations), 4 + iterations / 4)

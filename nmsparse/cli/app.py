@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, prune
+from . import check, prune, validate
 from .terminal import complain
 
 _COMMANDS = {
     "prune": (prune, "write a copy of a checkpoint with transposable N:M weights"),
     "check": (check, "check that a checkpoint's weights keep a transposable N:M pattern"),
+    "validate": (validate, "check every kernel of every available device against the reference"),
 }
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
 

@@ -1,0 +1,64 @@
+"""`nmsparse validate`: every kernel of every available device against the reference."""
+
+import argparse
+import itertools
+
+import numpy as np
+
+from .. import _arrays
+from .terminal import progress_bar, say, say_rows
+from .validation_cases import Case, all_cases
+
+DEVICES = ("cpu", "cuda")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=DEVICES, help="only this one (default: the CPU and every GPU)")
+    parser.add_argument("--only", metavar="TEXT", default="", help="only operations whose name contains TEXT")
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = [case for case in all_cases() if args.only in case.operation]
+    if not cases:
+        names = ", ".join(dict.fromkeys(case.operation for case in all_cases()))
+        raise ValueError(f"--only {args.only!r} matches no operation; choose from {names}")
+    problem = None if args.device == "cpu" else _arrays.cuda_problem()
+    if problem and args.device == "cuda":
+        raise ValueError(problem)
+    devices = [] if args.device == "cuda" else ["cpu"]
+    if args.device != "cpu" and not problem:
+        import cupy
+
+        devices += [f"cuda:{index}" for index in range(cupy.cuda.runtime.getDeviceCount())]
+
+    rows = []
+    with progress_bar("Compiling and checking") as progress:
+        for device, case in itertools.product(devices, cases):
+            progress(len(rows), len(devices) * len(cases))
+            rows.append((device, case.operation, case.description, *_verdict(case, device)))
+    say_rows([("device", "operation", "case", "error", "limit", "result"), *rows])
+    if problem:
+        say(f"No GPU was checked: {problem}")
+    failed = sum(row[-1] != "ok" for row in rows)
+    say(
+        f"{failed} of {len(rows)} checks FAILED"
+        if failed
+        else f"All {len(rows)} checks agree with the reference"
+    )
+    return 1 if failed else 0
+
+
+def _verdict(case: Case, device: str) -> tuple[str, str, str]:
+    limit = f"{case.limit:.0e}" if case.limit else "0"
+    try:
+        error = case.error(np.asarray, np.asarray) if device == "cpu" else _error_on_gpu(case, device)
+    except Exception as failure:  # One kernel that fails to build or launch must not hide the others.
+        return "-", limit, f"FAILED: {type(failure).__name__}: {failure}"
+    return f"{error:.1e}" if error else "0", limit, "ok" if error <= case.limit else "MISMATCH"
+
+
+def _error_on_gpu(case: Case, device: str) -> float:
+    import cupy
+
+    with cupy.cuda.Device(int(device.removeprefix("cuda:"))):
+        return case.error(cupy.asarray, cupy.asnumpy)

@@ -1,0 +1,147 @@
+"""The comparisons behind `nmsparse validate`. Together they reach every kernel of both back ends."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+import nmsparse as nm
+
+from .. import reference
+from .._arrays import BFLOAT16, FLOATS, Array
+
+Move = Callable[[Array], Array]
+Patterns = Sequence[tuple[int, int, int, int]]
+
+FLOAT16, FLOAT32, FLOAT64 = FLOATS[0], FLOATS[2], FLOATS[3]
+# Relative to the largest entry: a few roundings to the dtype.
+ROUNDING = {FLOAT16: 2e-3, BFLOAT16: 2e-2, FLOAT32: 1e-5, FLOAT64: 1e-13}
+BATCH = 72
+
+KS_CASES: list[tuple[Patterns, np.dtype, bool]] = [
+    ([(3, 64, 64, 1)], BFLOAT16, False),
+    ([(1, 32, 32, 32)], FLOAT16, False),
+    ([(2, 64, 56, 3)], BFLOAT16, True),
+    ([(1, 72, 200, 16)], BFLOAT16, False),
+    ([(2, 48, 40, 1)], FLOAT32, False),
+    ([(1, 96, 136, 8)], FLOAT32, True),
+    ([(2, 3, 5, 7)], FLOAT64, False),
+    ([(16, 4, 4, 16)], FLOAT32, False),
+    ([(1, 16, 16, 16), (16, 16, 16, 1)], BFLOAT16, False),
+    ([(1, 2, 2, 4), (2, 2, 2, 2), (4, 2, 2, 1)], FLOAT32, True),
+]
+
+
+class Case(NamedTuple):
+    """``error(put, get)`` runs on the device that ``put`` copies to and ``get`` copies from."""
+
+    operation: str
+    description: str
+    limit: float
+    error: Callable[[Move, Move], float]
+
+
+def all_cases() -> Iterator[Case]:
+    for n, m, dtype in (2, 4, BFLOAT16), (8, 16, FLOAT32), (5, 12, FLOAT16):
+        w, about = _random((3 * m, 9 * m), dtype), f"{n}:{m} {dtype}"
+        yield Case("exact", about, 1e-6, partial(_solver_loss, "exact", reference.optimal_mask, w, n, m))
+        yield Case("nm_mask", about, 0, partial(_nm_error, w, n, m))
+        yield Case("apply_mask", about, 0, partial(_apply_error, w))
+        yield Case("is_transposable", about, 0, partial(_pattern_error, w, n, m))
+    for n, m in (8, 16), (5, 12):
+        w, about = _random((3 * m, 9 * m), FLOAT32), f"{n}:{m} float32"
+        yield Case("greedy", about, 1e-6, partial(_solver_loss, "greedy", reference.greedy_mask, w, n, m))
+        # Rounding may order two nearly equal cells of the plan differently.
+        yield Case("tsenor", about, 1e-3, partial(_solver_loss, "tsenor", reference.tsenor_mask, w, n, m))
+        for tau in 40, 200:
+            yield Case("tsenor_plan", f"{about} tau={tau}", 1e-3, partial(_plan_error, w, n, m, tau))
+    for patterns, dtype, batch_last in KS_CASES:
+        names = ("ks_matmul", "ks_matmul_grad") if len(patterns) == 1 else ("KSChain.apply", "KSChain.grad")
+        about = f"{''.join(map(str, patterns)).replace(' ', '')} {dtype}{' batch-last' * batch_last}"
+        for name, gradients in zip(names, (False, True), strict=True):
+            yield Case(
+                name, about, ROUNDING[dtype], partial(_ks_error, patterns, dtype, batch_last, gradients)
+            )
+    yield Case("factorize", "Monarch 64→32 float64", 1e-10, _factorize_error)
+    for method in "magnitude", "wanda", "sparsegpt", "alps":
+        yield Case("prune_layer", f"{method} 8:16 float64", 1e-4, partial(_pruning_error, method))
+
+
+def _random(shape: Sequence[int], dtype: np.dtype, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def _distance(found: np.ndarray, expected: np.ndarray) -> float:
+    if found.shape != expected.shape:
+        return np.inf
+    return float(np.abs(found.astype(FLOAT64) - expected).max() / np.abs(expected).max())
+
+
+def _solver_loss(
+    solver: str, twin: Callable[..., np.ndarray], w: np.ndarray, n: int, m: int, put: Move, get: Move
+) -> float:
+    """The largest relative gap between a block's objective and the twin's; infinite if a count is wrong."""
+    shape = len(w) // m, m, -1, m
+    mask = get(nm.transposable_mask(put(w), n, m, solver=solver)).reshape(shape)
+    if (mask.sum(axis=1) != n).any() or (mask.sum(axis=3) != n).any():
+        return np.inf
+    scores = np.abs(w.astype(FLOAT64)).reshape(shape)
+    found, expected = ((scores * kept).sum(axis=(1, 3)) for kept in (mask, twin(w, n, m).reshape(shape)))
+    return float(np.abs(found / expected - 1).max())
+
+
+def _plan_error(w: np.ndarray, n: int, m: int, tau: float, put: Move, get: Move) -> float:
+    return _distance(get(nm.tsenor_plan(put(w), n, m, tau=tau)), reference.tsenor_plan(w, n, m, tau=tau))
+
+
+def _nm_error(w: np.ndarray, n: int, m: int, put: Move, get: Move) -> float:
+    wrong = [get(nm.nm_mask(put(w), n, m, axis=k)) != reference.nm_mask(w, n, m, axis=k) for k in (0, 1)]
+    return float(np.mean(wrong))
+
+
+def _apply_error(w: np.ndarray, put: Move, get: Move) -> float:
+    mask, bits = _random(w.shape, FLOAT32, seed=1) > 0, f"u{w.itemsize}"
+    return float(np.mean(get(nm.apply_mask(put(w), put(mask))).view(bits) != w.view(bits) * mask))
+
+
+def _pattern_error(w: np.ndarray, n: int, m: int, put: Move, get: Move) -> float:
+    masks = reference.greedy_mask(w, n, m), reference.nm_mask(w, n, m), reference.nm_mask(w, n, m, axis=0)
+    return float([nm.is_transposable(put(w * mask), n, m) for mask in masks] != [True, False, False])
+
+
+def _ks_error(
+    patterns: Patterns, dtype: np.dtype, batch_last: bool, gradients: bool, put: Move, get: Move
+) -> float:
+    factors = [_random(pattern, dtype) for pattern in patterns]
+    chain = nm.KSChain(map(put, factors))
+    dy, x = (_random((size, BATCH) if batch_last else (BATCH, size), dtype, size) for size in chain.shape)
+    inputs = [x]
+    for w in reversed(factors):
+        inputs.append(reference.ks_matmul(inputs[-1], w, batch_last=batch_last))
+    if not gradients:
+        return _distance(get(chain.apply(put(x), batch_last=batch_last)), inputs[-1])
+    dx, dws = chain.grad(put(x), put(dy), batch_last=batch_last)
+    errors = []
+    for w, z, dw in zip(factors, inputs[-2::-1], dws, strict=True):
+        dy, expected = reference.ks_matmul_grad(z, w, dy, batch_last=batch_last)
+        errors.append(_distance(get(dw), expected))
+    return float(np.max([*errors, _distance(get(dx), dy)]))
+
+
+def _factorize_error(put: Move, get: Move) -> float:
+    matrix, patterns = _random((32, 64), FLOAT64), nm.monarch_patterns(32, 64)
+    left, right = map(reference.ks_dense, reference.ks_factorize(matrix, *patterns))
+    return _distance(get(nm.factorize(put(matrix), patterns).to_dense()), left @ right)
+
+
+def _pruning_error(method: str, put: Move, get: Move) -> float:
+    w, x = _random((16, 32), FLOAT64), _random((200, 32), FLOAT64) @ _random((32, 32), FLOAT64)
+    gram, mask_of = x.T @ x, partial(reference.optimal_mask, n=8, m=16)
+    twins: dict[str, Callable[[], np.ndarray]] = {
+        "magnitude": lambda: reference.prune_magnitude(w, mask_of),
+        "wanda": lambda: reference.prune_wanda(w, gram, mask_of),
+        "sparsegpt": lambda: reference.prune_sparsegpt(w, gram, 16, mask_of),
+        "alps": lambda: reference.prune_alps(w, gram, mask_of),
+    }
+    return _distance(get(nm.prune_layer(put(w), 8, 16, method=method, gram=put(gram))), twins[method]())

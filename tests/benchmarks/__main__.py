@@ -1,0 +1,44 @@
+"""Time the kernels beside their peers and the floor: ``python -m tests.benchmarks``. See docs/performance.md."""
+
+import argparse
+from functools import partial
+
+from tests.benchmarks import kronecker, masks
+from tests.benchmarks.harness import Bench
+
+SUITES = {
+    "masks": masks.run_cpu,
+    "quality": masks.run_quality,
+    "kronecker": kronecker.run_cpu,
+    "gpu-masks": masks.run_gpu,
+    "gpu-kronecker": kronecker.run_gpu,
+    "gpu-sample": partial(kronecker.run_grid, sample=True),
+    "gpu-grid": partial(kronecker.run_grid, sample=False),
+}
+DEFAULTS = {"cpu": ["masks", "quality", "kronecker"], "cuda": ["gpu-masks", "gpu-kronecker", "gpu-sample"]}
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--device", choices=DEFAULTS, default="cpu")
+    parser.add_argument(
+        "--json", metavar="FILE", help="where to save the rows (default: .results/DEVICE.json)"
+    )
+    parser.add_argument(
+        "--tiny", action="store_true", help="rehearse on tiny inputs; the figures mean nothing"
+    )
+    args = parser.parse_args(argv)
+    for suite in args.suites:
+        if suite not in SUITES or (args.device == "cuda" and suite in ("masks", "kronecker")):
+            parser.error(
+                f"no suite {suite!r} for {args.device}; the usual ones are {', '.join(DEFAULTS[args.device])}"
+            )
+    bench = Bench(args.device, args.json or f".results/{args.device}.json", args.tiny)
+    for suite in args.suites or DEFAULTS[args.device]:
+        SUITES[suite](bench)
+    print(f"Saved {bench.path}. Targets missed: {'; '.join(bench.missed) or 'none'}")
+
+
+if __name__ == "__main__":
+    main()

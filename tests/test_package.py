@@ -1,0 +1,122 @@
+"""The package as users get it: installed, imported, and described."""
+
+import ast
+import doctest
+import importlib
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nmsparse as nm
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def test_import_loads_no_heavy_library():
+    code = "import sys, nmsparse; print([m for m in ('cupy', 'torch', 'jax', 'numba', 'scipy') if m in sys.modules])"
+    assert run(sys.executable, "-c", code, cwd=ROOT) == "[]"
+
+
+def test_a_checkout_runs_as_a_module():
+    assert run(sys.executable, "-m", "nmsparse", "--version", cwd=ROOT) == f"nmsparse {nm.__version__}"
+
+
+def test_a_wheel_from_the_source_archive_is_whole_and_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=ignored)
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-compile",
+        "--target",
+        site,
+        wheel,
+    )
+
+    assert {path.name for path in site.iterdir()} == {
+        "bin",
+        "nmsparse",
+        f"nmsparse-{nm.__version__}.dist-info",
+    }
+    shipped = {path.relative_to(site / "nmsparse") for path in (site / "nmsparse").rglob("*.*")}
+    for folder, inside in ("nmsparse", ""), ("reference", "reference"), ("kernels_cu", "kernels_cu"):
+        assert {
+            inside / path.relative_to(source / folder) for path in (source / folder).rglob("*.*")
+        } <= shipped
+    code = "import nmsparse; from nmsparse._cuda import runtime; runtime.source('exact.cu'); print(nmsparse.__file__)"
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert run(sys.executable, "-c", code, **outside).startswith(str(site))
+    assert "All 3 checks" in run(
+        site / "bin/nmsparse", "validate", "--device=cpu", "--only=apply_mask", **outside
+    )
+
+
+def imported_names(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                for dotted in getattr(node, "module", None) or "", *(alias.name for alias in node.names):
+                    yield from dotted.split(".")
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("nmsparse/_cpu", {"_cuda", "reference", "checkpoint", "cli", "cupy"}),
+        ("nmsparse/_cuda", {"_cpu", "reference", "checkpoint", "cli", "numba"}),
+        ("nmsparse/checkpoint", {"_cpu", "_cuda", "cli"}),
+        ("reference", {"nmsparse", "_cpu", "_cuda", "_arrays", "numba", "ml_dtypes"}),
+    ],
+)
+def test_imports_run_one_way(folder, forbidden):
+    names = set(imported_names(folder))
+    assert "numpy" in names
+    assert not names & forbidden
+
+
+def test_the_back_ends_have_the_same_functions():
+    def interface(name):
+        backend = importlib.import_module(name)
+        return {each: list(inspect.signature(getattr(backend, each)).parameters) for each in backend.__all__}
+
+    assert interface("nmsparse._cpu") == interface("nmsparse._cuda")
+
+
+@pytest.mark.parametrize("name", [name for name in nm.__all__ if ">>>" in getattr(nm, name).__doc__])
+def test_docstring_examples(name):
+    for example in doctest.DocTestFinder().find(getattr(nm, name), name):
+        assert doctest.DocTestRunner().run(example).failed == 0
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/masks.md", "docs/kronecker.md", "docs/arrays.md"])
+def test_python_in_the_docs_runs(page):
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in ROOT / "README.md", *ROOT.glob("docs/**/*.md"):
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
