@@ -179,25 +179,20 @@ def _device(name: str, value: Array) -> int:
 
 
 def _may_overlap(first: Array, second: Array) -> bool:
-    """NumPy's test reads only addresses, so it serves device arrays too, with no kernel launch."""
-    stand_ins = [
-        array
-        if isinstance(array, np.ndarray)
-        else np.asarray(
-            SimpleNamespace(
-                __array_interface__={
-                    "version": 3,
-                    "data": (array.data.ptr, True),
-                    "shape": array.shape,
-                    "strides": array.strides,
-                    "typestr": f"|V{array.itemsize}",
-                }
-            )
-        )
-        for array in (first, second)
-        if array.size
-    ]
-    return len(stand_ins) == 2 and np.may_share_memory(stand_ins[0], stand_ins[1], max_work=100_000)
+    if not (first.size and second.size):
+        return False
+    effort: Any = 100_000  # Past this many steps of an exact test, NumPy assumes an overlap.
+    return np.may_share_memory(_addresses(first), _addresses(second), max_work=effort)
+
+
+def _addresses(array: Array) -> np.ndarray:
+    """A NumPy array at the same addresses. It must not be read, but an overlap test does not read it."""
+    if isinstance(array, np.ndarray):
+        return array
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}"}
+    return np.asarray(
+        SimpleNamespace(__array_interface__={"version": 3, "data": (array.data.ptr, True), **layout})
+    )
 
 
 def _jax_device(array: Array) -> Any:

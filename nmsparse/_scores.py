@@ -1,11 +1,10 @@
 """The number ranges of the solvers, and why they are precise enough. Both back ends use these.
 
-The exact solver works on integers.
-A block's magnitudes are scaled to a maximum of ``SCORE_CEILING`` and truncated, and a fixed pseudo-random
-amount below ``noise`` is added to part equal ones. Two masks differ in at most K = min(n, m - n)·m kept
-cells, so the best mask for these scores loses less than K·noise. The optimum is at least the block's
-maximum, and at least n/m of its sum; ``noise`` is as large as keeps the loss within ``TOLERANCE`` of that.
-Rounding to float32 costs at most 2.4e-7 more.
+The exact solver works on integers. A block's magnitudes are scaled to a maximum of ``SCORE_CEILING`` and
+truncated, and a fixed pseudo-random amount below ``noise`` is added to part equal ones. Two masks differ in
+at most K = min(n, m - n)·m kept cells, so the best mask for these scores loses less than K·noise. The
+optimum is at least the block's maximum, and at least n/m of its sum; ``noise`` is as large as keeps the loss
+within ``TOLERANCE`` of that. Rounding to float32 costs at most 2.4e-7 more.
 
 Where that leaves less than ``MIN_NOISE`` (a few entries dwarf the rest), the block is solved with
 ``MIN_NOISE`` and then again, on its reduced costs magnified by ``ZOOM``. A cycle has at most 128 cells,

@@ -110,7 +110,7 @@ def nm_mask(
 ) -> Array:
     """Keep the n largest magnitudes of every m along ``axis``; of equal ones, the first.
 
-    This is the ordinary, one-directional N:M mask. The other arguments are those of :func:`transposable_mask`.
+    This is the ordinary, one-directional N:M mask. For the other arguments, see :func:`transposable_mask`.
 
     Examples
     --------

@@ -199,6 +199,16 @@ def test_a_traced_array_is_sent_to_the_jax_adapter():
         jax.jit(lambda w: nm.transposable_mask(w, 2, 4))(W)
 
 
+def test_overlap_is_found_from_a_device_arrays_addresses_alone():
+    def on_gpu(offset):
+        pointer = types.SimpleNamespace(ptr=0x7000_0000_0000 + offset)
+        return types.SimpleNamespace(data=pointer, shape=(4, 8), strides=(64, 4), itemsize=4, size=32)
+
+    _arrays.check_writable(on_gpu(0), {"x": on_gpu(32)})
+    with pytest.raises(ValueError, match="out overlaps x"):
+        _arrays.check_writable(on_gpu(0), {"x": on_gpu(28)})
+
+
 def test_nothing_moves_between_devices():
     with pytest.raises(ValueError, match="x is on the CPU, w is on cuda:0"):
         nm.ks_matmul(W, OnDevice(2))

@@ -58,6 +58,19 @@ def test_a_forked_child():
         assert pool.apply_async(results).get(timeout=120) == first
 
 
+def test_an_interrupt_during_the_last_wait_still_waits(monkeypatch):
+    def interrupted_once(futures):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threads, "wait", interrupted_once)
+    with ThreadPoolExecutor(1) as pool:
+        part = pool.submit(time.sleep, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            threads._wait_through_interrupts([part])
+        assert part.done()
+
+
 def test_an_interrupt_waits_for_running_parts_and_starts_no_more(monkeypatch):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
     started, finished, caller = threading.Event(), [], threading.get_ident()
@@ -150,7 +163,8 @@ import atexit, numpy as np, nmsparse as nm
 from nmsparse._cpu import exact
 w = np.ones((2048, 256), "f4")
 nm.transposable_mask(w, 8, 16)
-atexit.register(lambda: print(nm.transposable_mask(w, 8, 16).mean(), len(exact._exact_range.stats.cache_misses)))
+compiled = exact._exact_range.stats.cache_misses
+atexit.register(lambda: print(nm.transposable_mask(w, 8, 16).mean(), len(compiled)))
 """
     assert run_python(code) == "0.5 0"
 

@@ -18,7 +18,8 @@ def test_nm_mask_equals_its_twin(device, data, kind, axis):
         n = data.draw(st.integers(1, m))
     else:
         n, m = data.draw(st.sampled_from([(2, 4), (7, 12)]))
-    w = weights(kind, data.draw(st.tuples(*[st.sampled_from([1, 3, 24, 70])] * 2)) + (2 * m,))
+    sizes = st.sampled_from([1, 3, 24, 70])
+    w = weights(kind, (data.draw(sizes), data.draw(sizes), 2 * m))
     mask = device.get(nm.nm_mask(device.put(w), n, m, axis=axis, pad=True))
     assert (mask == reference.nm_mask(w, n, m, axis=axis)).all()
 

@@ -25,8 +25,9 @@ def run(*command, **options):
 
 
 def test_import_loads_no_heavy_library():
-    code = "import sys, nmsparse; print([m for m in ('cupy', 'torch', 'jax', 'numba', 'scipy') if m in sys.modules])"
-    assert run(sys.executable, "-c", code, cwd=ROOT) == "[]"
+    loaded = run(sys.executable, "-c", "import sys, nmsparse; print(*sys.modules)", cwd=ROOT).split()
+    assert "numpy" in loaded
+    assert not {"cupy", "torch", "jax", "numba", "scipy"} & set(loaded)
 
 
 def test_a_checkout_runs_as_a_module():
@@ -62,7 +63,7 @@ def test_a_wheel_from_the_source_archive_is_whole_and_runs_outside_the_checkout(
         assert {
             inside / path.relative_to(source / folder) for path in (source / folder).rglob("*.*")
         } <= shipped
-    code = "import nmsparse; from nmsparse._cuda import runtime; runtime.source('exact.cu'); print(nmsparse.__file__)"
+    code = "from nmsparse._cuda import runtime; runtime.source('exact.cu'); print(runtime.__file__)"
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", code, **outside).startswith(str(site))
     assert "All 3 checks" in run(

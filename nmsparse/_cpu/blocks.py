@@ -74,7 +74,7 @@ def solve_blocks(
     cycles_per_cell: float,
     static: int | None = None,
 ) -> int | None:
-    """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its compile-time argument."""
+    """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
     m = problem.m
     width = max(4, 1 << (m - 1).bit_length())
     blocks = w.shape[0] * -(-w.shape[1] // m) * -(-w.shape[2] // m)
@@ -148,7 +148,7 @@ def pad_with_lowest(keys: Any, m: int, width: Any) -> None:
 
 @inline
 def cut(line: Any, spare: Any, n: int, width: Any) -> tuple[Any, Any]:
-    """The n-th and (n+1)-th largest of a line. Only ``spare`` is indexed by n, so a line stays in registers."""
+    """A line's n-th and (n+1)-th largest. Only ``spare`` is indexed by n, so the line stays in registers."""
     if 2 * n == size(width):
         return middle_pair(line, width)
     sort_line(spare, line, width)

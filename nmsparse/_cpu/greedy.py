@@ -58,7 +58,7 @@ def _make_keys(keys: Any, priority: Any, m: int, width: Any) -> None:
 def _raise_bars(
     bars: Any, keys: Any, across: int, along: int, crossing: Any, problem: Problem, width: Any
 ) -> int:
-    """Set each line's bar to its n-th best among the cells that clear the crossing bars; nonzero if any moved."""
+    """Set each line's bar to its n-th best of the cells that clear the crossing bars; say if any moved."""
     line, spare, moved = local(int32, width, LANES), local(int32, width, LANES), 0
     for i in range(problem.m):
         for j in range(size(width)):

@@ -1,4 +1,4 @@
-"""Kronecker-sparse products on the CPU: choosing a kernel, preparing the weights, and sharing out the batch."""
+"""Kronecker-sparse products on the CPU: choosing a kernel, preparing weights, sharing out the batch."""
 
 import functools
 import itertools
@@ -138,7 +138,7 @@ def _readable(w: np.ndarray, real: np.dtype, batch: int) -> np.ndarray:
     """The weights in the type of the sums; with contiguous blocks, if the batch repays the copy."""
     if w.dtype == real and w.flags.aligned and batch <= SMALL_BATCH:
         return w
-    return np.require(w.transpose(0, 3, 1, 2), real, "CA").transpose(0, 2, 3, 1)
+    return np.require(w.transpose(0, 3, 1, 2), real, ["C", "A"]).transpose(0, 2, 3, 1)
 
 
 def _partial_sums(

@@ -105,7 +105,7 @@ def forward(fields: Any, slot_table: Any, real: Any, memory: Any, start: int, st
 def forward_block_diagonal(
     x: int, x_pitch: int, y: int, y_pitch: int, w: Any, real: Any, start: int, stop: int
 ) -> None:
-    """Multiply vectors ``start`` to ``stop`` by one factor with d = 1, from weights of shape (a, lines, c, line)."""
+    """Multiply vectors ``start`` to ``stop`` by a factor with d = 1, given as (a, b / line, c, line)."""
     factor = Factor(w.shape[0], w.shape[1] * w.shape[3], w.shape[2], 1, 0, 0, 0, 0)
     source, target = pointer(x, real) + start * x_pitch, pointer(y, real) + start * y_pitch
     apply_block_diagonal(target, y_pitch, source, x_pitch, stop - start, pointer(w, real), factor)
@@ -123,7 +123,7 @@ def backward(
     stop: int,
     partial: int,
 ) -> None:
-    """Differentiate one section of vectors ``start`` to ``stop``, adding to the dw sums at offset ``partial``.
+    """Differentiate a section of vectors ``start`` to ``stop``, adding to the dw sums at ``partial``.
 
     Arrays: x, dy, dx. Factors: the chain, its transposes, and the sums. ``needed`` holds the first factor
     that the gradient must reach, and the last whose dw is wanted.

@@ -17,12 +17,12 @@ from .simd import clear, copy_bytes, itemsize, lane_of, load, pointer, splat, st
 
 
 class Vectors(NamedTuple):
-    """``count`` vectors of ``features`` entries, with strides in bytes."""
+    """``batch`` vectors of ``features`` entries, with strides in bytes."""
 
     address: int
     format: int
     itemsize: int
-    count: int
+    batch: int
     features: int
     vector_stride: int
     feature_stride: int
@@ -76,7 +76,7 @@ def staging_pitch(features: int) -> int:
 
 @inline
 def _runs_along_batch(array: Vectors) -> bool:
-    return array.count > 1 and abs(array.vector_stride) < abs(array.feature_stride)
+    return array.batch > 1 and abs(array.vector_stride) < abs(array.feature_stride)
 
 
 @inline
@@ -90,16 +90,16 @@ def _is_plain(array: Vectors, rows: int, tile: Any) -> bool:
 def look_ahead(cursor: Any, array: Vectors, steps: int) -> None:
     """Aim a prefetch cursor at an array's vectors, if they are made of contiguous runs."""
     if array.feature_stride == array.itemsize:
-        aim(cursor, array.address, array.features * array.itemsize, array.vector_stride, array.count, steps)
+        aim(cursor, array.address, array.features * array.itemsize, array.vector_stride, array.batch, steps)
     else:
-        length = array.count * array.itemsize if array.vector_stride == array.itemsize else 0
+        length = array.batch * array.itemsize if array.vector_stride == array.itemsize else 0
         aim(cursor, array.address, length, array.feature_stride, array.features, steps)
 
 
 @helper
 def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, real: Any) -> None:
     """Fill a tile, with zeros after the last vector up to a whole line."""
-    padded = -(-array.count // line_length(tile)) * line_length(tile)
+    padded = -(-array.batch // line_length(tile)) * line_length(tile)
     if _runs_along_batch(array):
         for feature in range(array.features):
             row = tile + slots[feature] * pitch
@@ -107,15 +107,15 @@ def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, r
                 row,
                 array.address + feature * array.feature_stride,
                 array.vector_stride,
-                array.count,
+                array.batch,
                 array,
                 real,
             )
-            if padded > array.count:
-                clear(row + array.count, padded - array.count)
+            if padded > array.batch:
+                clear(row + array.batch, padded - array.batch)
         return
     for column in range(0, padded, 8):
-        at, rows = array.address + column * array.vector_stride, max(0, min(8, array.count - column))
+        at, rows = array.address + column * array.vector_stride, max(0, min(8, array.batch - column))
         source, stride = pointer(at, real), array.vector_stride // itemsize(tile)
         if not _is_plain(array, rows, tile):
             source, stride = staging, staging_pitch(array.features) if rows else 0
@@ -141,10 +141,10 @@ def store_tile(array: Vectors, tile: Any, pitch: int, staging: Any, real: Any) -
     if _runs_along_batch(array):
         for feature in range(array.features):
             at = array.address + feature * array.feature_stride
-            _write_run(at, array.vector_stride, tile + feature * pitch, array.count, array, real)
+            _write_run(at, array.vector_stride, tile + feature * pitch, array.batch, array, real)
         return
-    for column in range(0, array.count, 8):
-        at, rows = array.address + column * array.vector_stride, min(8, array.count - column)
+    for column in range(0, array.batch, 8):
+        at, rows = array.address + column * array.vector_stride, min(8, array.batch - column)
         plain = _is_plain(array, rows, tile)
         target = pointer(at, real) if plain else staging
         stride = array.vector_stride // itemsize(tile) if plain else staging_pitch(array.features)

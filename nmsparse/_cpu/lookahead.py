@@ -1,4 +1,4 @@
-"""Prefetching the next tile's memory a few lines at a time, so that it arrives during this tile's arithmetic."""
+"""Prefetching the next tile a few lines at a time, so that it arrives during this tile's arithmetic."""
 
 from typing import Any
 

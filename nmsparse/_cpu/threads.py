@@ -88,7 +88,15 @@ def run_in_parts(work: Callable[[int, int], Result], items: int, cycles: float) 
             pass
         running = [other for other in others if not other.cancel()]
         if running:
-            wait(running)
+            _wait_through_interrupts(running)
     for other in running:
         other.result()
     return results
+
+
+def _wait_through_interrupts(futures: list[Future[None]]) -> None:
+    try:
+        wait(futures)
+    except BaseException:
+        _wait_through_interrupts(futures)
+        raise

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
         devices += [f"cuda:{index}" for index in range(cupy.cuda.runtime.getDeviceCount())]
 
-    rows = []
+    rows: list[tuple[str, ...]] = []
     with progress_bar("Compiling and checking") as progress:
         for device, case in itertools.product(devices, cases):
             progress(len(rows), len(devices) * len(cases))

@@ -67,7 +67,7 @@ def _check_chainable(i: int, left: Pattern, right: Pattern) -> None:
         if not holds:
             raise ValueError(
                 f"patterns[{i}] = {left} and patterns[{i + 1}] = {right} are not chainable: {rule}. "
-                "KSChain can multiply by such factors, but factorize needs a chain like monarch_patterns gives"
+                "KSChain can multiply by such factors, but factorize needs a chainable pair"
             )
 
 

@@ -1,4 +1,4 @@
-"""Time the kernels beside their peers and the floor: ``python -m tests.benchmarks``. See docs/performance.md."""
+"""Time the kernels beside their peers and the floor. docs/performance.md has the method."""
 
 import argparse
 from functools import partial

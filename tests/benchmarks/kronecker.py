@@ -122,7 +122,7 @@ def time_batch_last(bench, x, w):
 
 
 def report(bench, group, w, calls, floor):
-    """Return the speed-up over the fastest peer other than the dense product, and the share of the roofline."""
+    """Return the speed-up over the fastest sparse peer, and the share of the roofline."""
     times = {name: bench.seconds(call) for name, call in calls.items()}
     speedup = min(seconds for name, seconds in times.items() if name not in ("ours", "dense")) / times["ours"]
     share = floor / times["ours"]
@@ -165,7 +165,7 @@ def time_monarch(bench, batch, dtype, training):
 
 
 def working_megabytes(bench, batch):
-    """The peak that Monarch's gradients allocate beyond their results. The kernels themselves allocate nothing."""
+    """The peak that Monarch's gradients allocate beyond their results; kernels allocate nothing."""
     x, factors = operands(bench, MONARCH, batch, torch.float32)
     chain = nm.KSChain(map(bench.ours, factors))
     tracemalloc.start()

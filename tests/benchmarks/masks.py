@@ -197,7 +197,7 @@ def run_gpu(bench):
 
 
 def run_quality(bench):
-    """Each approximate solver's mean loss against the optimum, over every block of a real model's projections."""
+    """Each approximate solver's mean loss against the optimum, over a real model's projections."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
