@@ -4,6 +4,16 @@ from .._extras import needs_extra
 
 with needs_extra("torch", "nmsparse.torch"):
     from ._ks_linear import KSLinear, MonarchLinear
+    from ._sparse_linear import TransposableSparseLinear
+    from ._swap import swap_linear_layers
     from ._training import advance, parameter_groups, warm_start
 
-__all__ = ["KSLinear", "MonarchLinear", "advance", "parameter_groups", "warm_start"]
+__all__ = [
+    "KSLinear",
+    "MonarchLinear",
+    "TransposableSparseLinear",
+    "advance",
+    "parameter_groups",
+    "swap_linear_layers",
+    "warm_start",
+]

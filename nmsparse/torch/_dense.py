@@ -1,9 +1,14 @@
-"""What the structured layers take over from dense ones."""
+"""What the structured layers share with dense ones, and take over from them."""
 
 import math
 
 import torch
 from torch import Tensor, nn
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
 
 
 def is_conv1d(layer: nn.Module) -> bool:
@@ -25,11 +30,12 @@ def reset_bias(bias: Tensor | None, in_features: int) -> None:
         nn.init.uniform_(bias, -1 / math.sqrt(in_features), 1 / math.sqrt(in_features))
 
 
-def take_over(layer: nn.Module, dense: nn.Module, weights: dict[str, Tensor]) -> None:
-    """Give a layer from the meta device these weights, and the place, bias and modes of ``dense``."""
-    layer.to_empty(device=dense.weight.device).train(dense.training)
+def take_over(layer: nn.Module, source: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Give a layer from the meta device these weights, and the bias and the modes of ``source``."""
+    trainable = any(p.requires_grad for p in source.parameters() if p is not source.bias)
+    layer.to_empty(device=next(source.parameters()).device).train(source.training)
     with torch.no_grad():
         for name, value in weights.items():
-            layer.get_parameter(name).copy_(value).requires_grad_(dense.weight.requires_grad)
-        if dense.bias is not None:
-            layer.bias.copy_(dense.bias).requires_grad_(dense.bias.requires_grad)
+            layer.get_parameter(name).copy_(value).requires_grad_(trainable)
+        if source.bias is not None:
+            layer.bias.copy_(source.bias).requires_grad_(source.bias.requires_grad)

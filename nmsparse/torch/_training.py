@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 from .._checks import check_integer
+from ._dense import check_model
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
+from ._sparse_linear import TransposableSparseLinear
 
 
 def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
@@ -60,11 +62,12 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
     Call it after each ``optimizer.step()``. It returns True when a warm start has just ended, and its dense
     weights and their optimiser state are freed. ``DistributedDataParallel`` must then wrap the model anew.
     """
+    check_model(model)
     guides = []
     for layer in model.modules():
         if isinstance(layer, Guide) and layer.is_active:
             guides.append(layer)
-        elif isinstance(layer, KSLinear):
+        elif isinstance(layer, KSLinear | TransposableSparseLinear):
             for mask, weight in layer._masked_parameters():
                 mask.advance(weight)
     if guides:
@@ -77,8 +80,7 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _ks_layers(model: nn.Module) -> list[KSLinear]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     return [layer for layer in model.modules() if isinstance(layer, KSLinear)]
 
 

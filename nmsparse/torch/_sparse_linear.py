@@ -1,0 +1,94 @@
+"""A linear layer with a transposable N:M mask."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from . import _tensor_cores
+from ._dense import dense_weight, reset_bias, take_over
+from ._mask import Mask
+from ._ops import autocast
+
+
+class TransposableSparseLinear(nn.Module):
+    """Like ``nn.Linear``, with one n:m mask that serves both the forward product and the input gradient.
+
+    With 2:4 in half precision on CUDA, both run on Sparse Tensor Cores. Anywhere else they are masked dense
+    products, which train a sparse model but save no time.
+
+    Parameters
+    ----------
+    n, m : int
+        n weights are kept of every m, along rows and along columns. m must divide both sizes.
+    refresh_every : int, optional
+        By default the mask is fixed, and pruned weights stay zero. With a number k, pruned weights get
+        their gradient straight through, and every k-th :func:`advance` solves for the mask anew.
+
+    Examples
+    --------
+    >>> int(TransposableSparseLinear(32, 16, n=8, m=16).weight.count_nonzero())
+    256
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        n: int = 2,
+        m: int = 4,
+        refresh_every: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.unmasked = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
+        self.mask = Mask(self.unmasked, n, m, refresh_every)
+        self.reset_parameters()
+
+    @classmethod
+    def from_dense(cls, dense: nn.Module, **options: Any) -> Self:
+        """Prune an ``nn.Linear`` or a GPT-2 ``Conv1D`` by magnitude; one already pruned stays as it is."""
+        weight = dense_weight(dense)
+        out_features, in_features = weight.shape
+        layer = cls(in_features, out_features, dense.bias is not None, "meta", weight.dtype, **options)
+        take_over(layer, dense, {"unmasked": weight})
+        layer.mask.choose(layer.unmasked)
+        return layer
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.unmasked, a=math.sqrt(5))
+        reset_bias(self.bias, self.in_features)
+        self.mask.choose(self.unmasked)
+
+    @property
+    def weight(self) -> Tensor:
+        """The masked (out, in) matrix. It is computed each time, so a parent that reads it obeys the mask."""
+        return self.mask(self.unmasked)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(f"x has shape {tuple(x.shape)}, but the layer needs (..., {self.in_features})")
+        x, weight = autocast(x, self.weight)
+        if (
+            (self.mask.n, self.mask.m) != (2, 4)
+            or x.dtype != weight.dtype
+            or not _tensor_cores.is_eligible(x)
+        ):
+            return nn.functional.linear(x, weight, self.bias)
+        y = _tensor_cores.sparse_matmul(x.reshape(-1, self.in_features), weight)
+        y = y.view(*x.shape[:-1], self.out_features)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        )
+
+    def _masked_parameters(self) -> list[tuple[Mask, Tensor]]:
+        return [(self.mask, self.unmasked)]
