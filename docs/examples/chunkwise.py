@@ -1,8 +1,8 @@
 """Gated linear attention (GLA) and Mamba-2's state-space dual (SSD), by recurrence and chunk by chunk.
 
 Both keep a matrix state for each head: S ← diag(exp g)·S + kᵀv, and o = qS, with log-gates g ≤ 0. GLA (Yang
-et al. 2024, arXiv:2312.06635) has a gate for each key channel. SSD (Dao and Gu 2024, arXiv:2405.21060) has one
-for each head, and its heads share q and k, which it calls C and B.
+et al. 2024, arXiv:2312.06635) has a gate for each key channel. SSD (Dao and Gu 2024, arXiv:2405.21060) has
+one for each head, and its heads share q and k, which it calls C and B.
 
 Tensors are (batch, heads, time, channels). The chunkwise forms exponentiate only differences of cumulative
 gates that are ≤ 0, so no gate can make them overflow.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from nmsparse.torch import MonarchLinear
+from nmsparse.torch import MonarchLinear, warm_start
 
 WARM_START_STEPS = 200
 
@@ -34,7 +34,7 @@ class Arm:
     monarch: tuple[str, ...] = ()
     layer: type[MonarchLinear] = MonarchLinear
     blocks: int | None = None
-    warm_start: int = 0
+    warm_steps: int = 0
 
     def projection(self, name: str, in_features: int, out_features: int) -> nn.Module:
         if name in self.monarch:
@@ -44,13 +44,18 @@ class Arm:
         nn.init.normal_(dense.weight, std=math.sqrt(min(in_features, out_features)) / in_features)
         return dense
 
+    def prepare(self, model: nn.Module) -> nn.Module:
+        if self.warm_steps:
+            warm_start(model, self.warm_steps)
+        return model
+
 
 QKV = ("q", "k", "v", "in")
 ALL = (*QKV, "gate", "out")
 ARMS = {
     "dense": Arm(),
     "monarch": Arm(QKV),
-    "monarch-warm": Arm(QKV, warm_start=WARM_START_STEPS),
+    "monarch-warm": Arm(QKV, warm_steps=WARM_START_STEPS),
     "monarch-4-blocks": Arm(QKV, blocks=4),
     "monarch-all": Arm(ALL),
     "monarch-all-4-blocks": Arm(ALL, blocks=4),

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-import nmsparse.torch as nmt
-
 from .experiment import Splits, compare, make_parser, next_token_rows
 from .models import gla_block, language_model, mamba2_block
 from .projections import ARMS
@@ -55,13 +53,8 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parser.parse_args(argv)
 
     def build(name: str) -> nn.Module:
-        arm = ARMS[name]
-        model = language_model(
-            256, args.width, [BLOCKS[args.block](args.width, arm) for _ in range(args.layers)]
-        )
-        if arm.warm_start:
-            nmt.warm_start(model, arm.warm_start)
-        return model
+        blocks = [BLOCKS[args.block](args.width, ARMS[name]) for _ in range(args.layers)]
+        return ARMS[name].prepare(language_model(256, args.width, blocks))
 
     return compare(args, split_text(args.text.read_bytes(), args.length), build)
 

@@ -1,0 +1,143 @@
+import json
+import math
+import re
+import sys
+
+import matplotlib.image
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from docs.examples import finetune, plot_curves, recall, time_step, train_text
+from docs.examples.bi_nm import BiNMLinear
+from docs.examples.chunkwise import chunkwise_gla, chunkwise_ssd, recurrence
+from docs.examples.experiment import IGNORED
+from docs.examples.projections import ARMS
+from nmsparse import reference
+from tests.test_torch_ks import output_and_gradients, seed  # noqa: F401
+from tests.tiny_models import make_model, make_text, save_model
+
+
+def sequences(chunkwise, length, dtype):
+    """q, k, v and the sizes of the gates."""
+    heads, gates = (1, 1) if chunkwise is chunkwise_ssd else (3, 5)
+    shapes = (heads, length, 5), (heads, length, 5), (3, length, 7), (3, length, gates)
+    q, k, v, g = (torch.randn(2, *shape, dtype=dtype) for shape in shapes)
+    return q, k, v, g.abs()
+
+
+def with_gradients(function, *inputs):
+    inputs = [t.clone().requires_grad_() for t in inputs]
+    o = function(*inputs)
+    return o, *torch.autograd.grad(o.sin().sum(), inputs)
+
+
+@pytest.mark.parametrize("chunkwise", [chunkwise_gla, chunkwise_ssd])
+@pytest.mark.parametrize(("length", "chunk"), [(1, 16), (64, 16), (63, 32), (60, 14), (9, 1)])
+def test_chunkwise_equals_the_recurrence(chunkwise, length, chunk):
+    q, k, v, g = sequences(chunkwise, length, torch.float64)
+    inputs = q, k, v, -g / 8
+    assert_close(
+        with_gradients(lambda *t: chunkwise(*t, chunk), *inputs), with_gradients(recurrence, *inputs)
+    )
+
+
+@pytest.mark.parametrize("chunkwise", [chunkwise_gla, chunkwise_ssd])
+@pytest.mark.parametrize("threshold", [0, 1], ids=["all", "some"])
+def test_log_gates_of_minus_20_do_not_overflow_float32(chunkwise, threshold):
+    q, k, v, g = sequences(chunkwise, 100, torch.float32)
+    inputs = q, k, v, torch.where(g >= threshold, -20.0, 0.0)
+    assert_close(
+        with_gradients(chunkwise, *inputs), with_gradients(recurrence, *inputs), atol=1e-3, rtol=1e-4
+    )
+
+
+def test_the_recurrence_on_a_worked_case():
+    q, k, v, gate = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [0.9, 0.5]]).view(4, 1, 1, 2, 1)
+    assert recurrence(q, k, v, gate.log()).flatten().tolist() == pytest.approx([15, 2 * (0.5 * 15 + 24)])
+
+
+@pytest.mark.parametrize("block", train_text.BLOCKS.values(), ids=train_text.BLOCKS)
+def test_blocks_are_causal_and_the_same_by_bmm_as_on_the_kernels(block):
+    fused, by_bmm = (block(32, ARMS[arm]).double() for arm in ("monarch-all", "monarch-all-bmm"))
+    by_bmm.load_state_dict(fused.state_dict())
+    x = torch.randn(2, 45, 32, dtype=torch.float64)
+    assert_close(output_and_gradients(fused, fused, x), output_and_gradients(by_bmm, by_bmm, x))
+    assert_close(fused(x)[:, :37], fused(x[:, :37]))
+
+
+def test_no_page_of_the_text_is_in_two_splits():
+    text = b"".join(bytes([page]) * 9 * train_text.WINDOWS_PER_PAGE for page in range(40))
+    splits = train_text.split_text(text, 8)
+    pages = [rows.unique().tolist() for rows in (splits.train, splits.valid, splits.test)]
+    assert list(map(len, pages)) == [36, 2, 2]
+    assert sorted(page for part in pages for page in part) == list(range(40))
+    with pytest.raises(SystemExit, match="need at least"):
+        train_text.split_text(b"short", 8)
+
+
+@pytest.mark.parametrize("block", train_text.BLOCKS)
+def test_the_language_model_learns_and_its_runs_are_kept_and_drawn(block, tmp_path, monkeypatch):
+    results, text, image = (tmp_path / name for name in ("results.json", "text", "curves.png"))
+    text.write_text("the quick brown fox " * 200)
+    options = "--width 32 --layers 1 --length 16 --rates 1e-6 0.02 --sweep-steps 3 --steps 25 --block"
+    argv = [str(results), str(text), *options.split(), block]
+    best = train_text.main(argv)
+    assert list(best) == ["dense", "monarch", "monarch-warm"]
+    assert all(run["lr"] == 0.02 and run["loss"] < 1.5 for run in best.values())
+
+    monkeypatch.delattr("docs.examples.experiment.train")
+    assert train_text.main(argv) == best == json.loads(results.read_text())["best"]
+    with pytest.raises(SystemExit, match="other settings"):
+        train_text.main([*argv, "--seed", "1"])
+    plot_curves.main([str(results), str(image)])
+    assert matplotlib.image.imread(image).std() > 0
+
+
+def test_each_recall_target_is_the_value_that_followed_its_key():
+    for inputs, targets in recall.recall_rows(20, torch.Generator().manual_seed(0)).tolist():
+        values = dict(zip(inputs[0:8:2], inputs[1:8:2], strict=True))
+        assert sorted(inputs[8:]) == sorted(values)
+        assert targets == [IGNORED] * 8 + [values[key] for key in inputs[8:]]
+
+
+def test_recall_learns_that_the_answers_are_values(tmp_path):
+    options = "--width 16 --rates 0.02 --sweep-steps 1 --steps 20 --arms monarch"
+    best = recall.main([str(tmp_path / "results.json"), *options.split()])
+    assert best["monarch"]["loss"] < math.log(1.25 * recall.SYMBOLS)
+
+
+def test_bi_nm_uses_the_reference_masks_for_each_direction():
+    dense, x, dy = nn.Linear(32, 16), torch.randn(2, 3, 32, requires_grad=True), torch.randn(2, 3, 16)
+    forward, backward = map(torch.from_numpy, reference.bi_nm_masks(dense.weight.detach().numpy(), 2, 4))
+    layer = BiNMLinear(dense, 2, 4)
+    y = layer(x)
+    y.backward(dy)
+    assert_close(y, x @ (dense.weight * forward).T + dense.bias)
+    assert_close(x.grad, dy @ (dense.weight * backward))
+    assert_close(layer.weight.grad, torch.einsum("bto,bti->oi", dy, x) * forward)
+
+
+def test_fine_tuning_improves_both_arms(tmp_path, capsys):
+    folder, text = save_model(tmp_path / "model", make_model("gpt2")), tmp_path / "text"
+    text.write_text(make_text())
+    options = "--length 16 --rates 0.01 --sweep-steps 1 --steps 10"
+    best = finetune.main([*map(str, (tmp_path / "results.json", folder, text, text)), *options.split()])
+    before = dict(re.findall(r"(\S+), before fine-tuning, test: perplexity (\S+)", capsys.readouterr().out))
+    assert list(best) == list(before) == ["transposable", "bi-nm"]
+    assert all(math.exp(best[arm]["loss"]) < float(before[arm]) for arm in best)
+
+
+def test_the_step_benchmark_times_each_arm(capsys):
+    time_step.main(["--width", "32", "--tokens", "70", "--repeats", "1", "--measure", "time"])
+    assert tuple(re.findall(r"(\S+): [\d.]+ ms", capsys.readouterr().out)) == time_step.TIMED_ARMS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_counts_weights_gradients_and_adam_but_not_libraries():
+    peak = time_step.measure_memory(
+        "dense", {"width": 1024, "tokens": 8, "device": "cpu", "dtype": "float32"}
+    )
+    weights = 4 * 1024**2 * 4
+    assert 4 * weights < peak < 6 * weights
