@@ -188,6 +188,15 @@ def test_every_half_value_is_widened_and_rounded_like_numpy(processor):
     run_python(HALF_CONVERSIONS, **processor)
 
 
+@pytest.mark.filterwarnings("error")
+def test_stale_scratch_memory_changes_no_gradient_and_raises_no_warning():
+    x, w = W[:, :45], weights("gaussian", (1, 45, 45, 1))
+    first = nm.ks_matmul_grad(x[:99], w, x[:99])[1]
+    threads.scratch(1 << 20)[:] = 0x7F
+    assert (nm.ks_matmul_grad(x[:99], w, x[:99])[1] == first).all()
+    assert np.isinf(nm.ks_matmul_grad(*(np.full(a.shape, 9, np.float16) for a in (x, w, x)))[1]).all()
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("batch_last", [False, True])
 @pytest.mark.parametrize(

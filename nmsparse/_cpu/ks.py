@@ -39,6 +39,7 @@ def ks_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray, batch
     run_in_parts(run, plan.ranges * plan.sets * -(-len(x) // plan.columns), _cycles(len(x), factors))
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow to infinity in silence.
 def ks_matmul_grad(
     x: np.ndarray,
     factors: Sequence[np.ndarray],

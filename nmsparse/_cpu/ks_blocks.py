@@ -14,6 +14,7 @@ from .simd import (
     I64,
     Vector,
     as_vector,
+    clear,
     emit_call,
     emit_load,
     itemsize,
@@ -245,6 +246,8 @@ def add_weight_gradient(
 
     The rows of ``dy`` are ordered (i, l, j). ``turned`` has room for a line for each column.
     """
+    # The last block's padding is read from the tile's spare rows, where stale bits could be slow subnormals.
+    clear(x + factor.a * factor.c * factor.d * pitch, line_length(x) * pitch)
     for i in range(factor.a):
         for l in range(factor.d):
             block = i * factor.d + l
