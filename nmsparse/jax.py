@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,8 @@ def _call(
             kernel(*map(np.asarray, buffers))
             return
         cupy = _arrays._import_cupy("a JAX array")
-        with cupy.cuda.Device(device), cupy.cuda.ExternalStream(context.stream):
+        stream = SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))  # (protocol version, handle)
+        with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(stream):
             kernel(*map(cupy.from_dlpack, buffers))
 
     return buffer_callback(callback, jax.ShapeDtypeStruct(shape, dtype), **options)(*inputs)
@@ -168,7 +170,7 @@ def _bilinear(name: str, run: Callable[..., Array], result_type: Any, map_rule: 
 
 
 # y, dx and dw are the three derivatives of one trilinear form, so each one's transposes are the other two.
-_product_p = _bilinear(
+_product_p: Primitive = _bilinear(
     "nmsparse_ks_matmul",
     _product,
     _product_type,
@@ -176,7 +178,7 @@ _product_p = _bilinear(
     lambda dy, x, w, **layout: _product_p.bind(dy, w.swapaxes(1, 2), **layout),
     lambda dy, x, w, **layout: _weight_gradient_p.bind(x, dy, pattern=w.aval.shape, **layout),
 )
-_weight_gradient_p = _bilinear(
+_weight_gradient_p: Primitive = _bilinear(
     "nmsparse_ks_weight_gradient",
     _weight_gradient,
     _weight_gradient_type,

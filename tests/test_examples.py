@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from docs.examples import finetune, plot_curves, recall, time_step, train_text
+from docs.examples import finetune, plot_curves, recall, time_layer, time_step, train_text
 from docs.examples.bi_nm import BiNMLinear
 from docs.examples.chunkwise import chunkwise_gla, chunkwise_ssd, recurrence
 from docs.examples.experiment import IGNORED
@@ -132,6 +132,11 @@ def test_fine_tuning_improves_both_arms(tmp_path, capsys):
 def test_the_step_benchmark_times_each_arm(capsys):
     time_step.main(["--width", "32", "--tokens", "70", "--repeats", "1", "--measure", "time"])
     assert tuple(re.findall(r"(\S+): [\d.]+ ms", capsys.readouterr().out)) == time_step.TIMED_ARMS
+
+
+def test_the_layer_benchmark_times_both_layers(capsys):
+    time_layer.main(16, (3,), 1)
+    assert re.findall(r"batch 3, (\w+): \d+ µs", capsys.readouterr().out) == ["Linear", "MonarchLinear"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

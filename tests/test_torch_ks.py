@@ -78,6 +78,12 @@ def test_the_operators_pass_opcheck():
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
 
 
+def test_forward_mode_is_refused_rather_than_zero():
+    x = torch.ones(16)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(nmt.MonarchLinear(16, 16), (x,), (x,))
+
+
 def test_a_frozen_factor_gets_no_gradient_and_the_other_its_own():
     layer, x = nmt.MonarchLinear(16, 16), torch.randn(3, 16)
     layer.factors[0].requires_grad_(False)

@@ -12,7 +12,7 @@ from ..kronecker.patterns import check_chain, matrix_shape
 from ._dense import dense_weight, reset_bias, take_over
 from ._guide import Guide
 from ._mask import Mask
-from ._ops import autocast, ks_matmul
+from ._ops import autocast, ks_matmul, refuse_forward_mode
 
 
 class KSLinear(nn.Module):
@@ -68,6 +68,7 @@ class KSLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x, *factors = autocast(x, *self._masked_factors())
+        refuse_forward_mode(x, *factors)
         y = ks_matmul(x, factors)
         if self.guide is not None and self.guide.is_active:
             y = torch.lerp(nn.functional.linear(x, self.guide.weight), y, self.guide.alpha.to(y.dtype))
@@ -77,6 +78,7 @@ class KSLinear(nn.Module):
     def weight(self) -> Tensor:
         """The (out, in) matrix, for a parent that reads it. It is computed each time, and differentiable."""
         factors = self._masked_factors()
+        refuse_forward_mode(*factors)
         identity = torch.eye(self.out_features, dtype=factors[0].dtype, device=factors[0].device)
         matrix = ks_matmul(identity, [w.transpose(1, 2) for w in reversed(factors)])
         if self.guide is not None and self.guide.is_active:

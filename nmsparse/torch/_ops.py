@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..kronecker import KSChain
 from ..kronecker.patterns import matrix_shape
@@ -20,6 +21,14 @@ def ks_matmul_grad(x: Tensor, factors: list[Tensor], dy: Tensor, needs: list[boo
     """Those of the gradients for ``[x, *factors]`` that ``needs`` asks for."""
     dx, dws = KSChain(factors).grad(x, dy, need_dx=needs[0], need_dw=needs[1:])
     return [gradient for gradient in (dx, *dws) if gradient is not None]
+
+
+def refuse_forward_mode(*tensors: Tensor) -> None:
+    """PyTorch gives a custom operator's result a tangent of zero, with no warning."""
+    if any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError(
+            "nmsparse's operators have no forward-mode derivative; use torch.autograd.grad"
+        )
 
 
 def autocast(*tensors: Tensor) -> list[Tensor]:

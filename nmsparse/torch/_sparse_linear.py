@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import _tensor_cores
 from ._dense import dense_weight, reset_bias, take_over
 from ._mask import Mask
-from ._ops import autocast
+from ._ops import autocast, refuse_forward_mode
 
 
 class TransposableSparseLinear(nn.Module):
@@ -81,6 +81,7 @@ class TransposableSparseLinear(nn.Module):
             or not _tensor_cores.is_eligible(x)
         ):
             return nn.functional.linear(x, weight, self.bias)
+        refuse_forward_mode(x, weight)
         y = _tensor_cores.sparse_matmul(x.reshape(-1, self.in_features), weight)
         y = y.view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)

@@ -91,7 +91,8 @@ def swap_linear_layers(
         parameter for module in model.modules() for parameter in module.parameters(recurse=False)
     )
 
-    swaps, skipped = [], {}
+    swaps: list[_Swap] = []
+    skipped: dict[str, str] = {}
     for dense, names in places.items():
         reasons = [*(choice.reason_to_skip(f"{name}.weight") for name in names), _obstacle(dense, owners)]
         reason = next(filter(None, reasons), None)
