@@ -188,6 +188,15 @@ def test_every_half_value_is_widened_and_rounded_like_numpy(processor):
     run_python(HALF_CONVERSIONS, **processor)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("batch", [1, 4, 5])
+def test_a_few_vectors_through_one_to_three_factors(batch, dtype):
+    patterns = (2, 3, 3, 16), (1, 3, 5, 32), (10, 16, 48, 1)
+    for count in 1, 2, 3:
+        x, factors, dy = Case(patterns[-count:], np.dtype(dtype), batch).arrays()
+        assert (nm.KSChain(factors).apply(x[::-1]) == expected(x[::-1], factors, dy)[0]).all()
+
+
 @pytest.mark.filterwarnings("error")
 def test_stale_scratch_memory_changes_no_gradient_and_raises_no_warning():
     x, w = W[:, :45], weights("gaussian", (1, 45, 45, 1))

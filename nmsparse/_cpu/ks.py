@@ -10,10 +10,12 @@ import numpy as np
 
 from . import ks_kernels
 from .ks_blocks import NARROW_BLOCK
-from .ks_plan import Plan, make_plan, transposed_slots
+from .ks_plan import Plan, make_plan, transposed_slots, whole_plan
 from .lookahead import LINE_BYTES
 from .threads import aligned_zeros, run_in_parts, scratch, thread_count
 
+# Up to this batch, most of a tile would be padding.
+FEW_VECTORS = 4
 # Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.
 SMALL_BATCH = 32
 # dw is summed over at most this many stretches of the batch, which are then added in order.
@@ -26,9 +28,16 @@ MAX_BLOCK_DIAGONAL_BYTES = 256 << 10
 def ks_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray, batch_last: bool) -> None:
     """Write the product of the chain, leftmost factor first, with the vectors of ``x``."""
     x, y = (x.T, y.T) if batch_last else (x, y)
-    if len(factors) == 1 and _needs_no_tiles(x, factors[0], y):
+    plain = x.itemsize > 2 and all(a.strides[1] == a.itemsize for a in (x, y))
+    if plain and len(x) <= FEW_VECTORS and all(map(_suits_single_vectors, factors)):
+        _vector_matmul(x, factors, y)
+    elif plain and len(factors) == 1 and _suits_block_diagonal(x, factors[0], y):
         _block_diagonal_matmul(x, factors[0], y)
-        return
+    else:
+        _tiled_matmul(x, factors, y)
+
+
+def _tiled_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray) -> None:
     plan, real = _plan(x, factors, tiles=2)
     weights = [_readable(w, real, len(x)) for w in reversed(factors)]
     fields, size = ks_kernels.pack_arguments(plan, [x, y], weights), _scratch_bytes(plan, 2, real)
@@ -94,12 +103,21 @@ def ks_matmul_grad(
             dw[...] = view
 
 
-def _needs_no_tiles(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> bool:
-    plain = x.itemsize > 2 and all(
-        a.strides[1] == a.itemsize and a.strides[0] % a.itemsize == 0 for a in (x, y)
-    )
+def _suits_single_vectors(w: np.ndarray) -> bool:
+    _, _, c, d = w.shape
+    return w.flags.c_contiguous and (c if d == 1 else d) * w.itemsize % LINE_BYTES == 0
+
+
+def _vector_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray) -> None:
+    plan = whole_plan(tuple([w.shape for w in reversed(factors)]))
+    fields = ks_kernels.pack_arguments(plan, [x, y], factors[::-1])
+    ks_kernels.forward_vectors(fields, x.dtype, scratch(2 * plan.rows * x.itemsize))
+
+
+def _suits_block_diagonal(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> bool:
     whole_lines = w.shape[3] == 1 and w.shape[1] * w.itemsize % LINE_BYTES == 0
-    return plain and whole_lines and len(x) > SMALL_BATCH and w.nbytes <= MAX_BLOCK_DIAGONAL_BYTES
+    whole_strides = x.strides[0] % x.itemsize == y.strides[0] % y.itemsize == 0
+    return whole_lines and whole_strides and len(x) > SMALL_BATCH and w.nbytes <= MAX_BLOCK_DIAGONAL_BYTES
 
 
 def _block_diagonal_matmul(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:

@@ -120,7 +120,7 @@ def apply_factor(
 ) -> None:
     """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order.
 
-    Each call of the micro-kernel advances the prefetch cursors at ``ahead``.
+    The prefetch cursors at ``ahead`` advance between calls of the micro-kernel.
     """
     _, b, c, d, _, down, along, _ = factor
     for i in range(factor.a):
@@ -198,6 +198,28 @@ def apply_block_diagonal(
                 else:
                     _store_rows(to, y_pitch, _sum_of_products(1, inputs, x_pitch, 1, weights, line, c))
         first += rows
+
+
+@helper
+def apply_to_vector(y: Any, x: Any, w: Any, factor: Factor) -> None:
+    """Multiply one contiguous vector by contiguous weights. Lines run along l, or along k if d = 1.
+
+    That axis is a whole number of lines.
+    """
+    a, b, c, d, _, _, _, _ = factor
+    line = line_length(x)
+    step = line if d == 1 else d
+    for i in range(a):
+        for row in range(i * b, (i + 1) * b):
+            for l in range(0, d, line):
+                weights, inputs = w + (row * c * d + l), x + (i * c * d + l)
+                sums = _load_line(weights) * _load_line(inputs)
+                for k in range(step, c * d, step):
+                    sums = multiply_add(_load_line(weights + k), _load_line(inputs + k), sums)
+                if d == 1:
+                    y[row] = lane_sum(sums)
+                else:
+                    store(y + (row * d + l), sums)
 
 
 @inline

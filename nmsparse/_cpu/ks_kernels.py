@@ -11,7 +11,7 @@ from numba import int64, uint32
 
 from .formats import format_of
 from .jit import inline, kernel
-from .ks_blocks import Factor, add_weight_gradient, apply_block_diagonal, apply_factor
+from .ks_blocks import Factor, add_weight_gradient, apply_block_diagonal, apply_factor, apply_to_vector
 from .ks_plan import SLOT_OVERHANG, Plan
 from .ks_tiles import Vectors, load_tile, look_ahead, store_tile
 from .lookahead import CURSOR_FIELDS, CURSORS
@@ -109,6 +109,25 @@ def forward_block_diagonal(
     factor = Factor(w.shape[0], w.shape[1] * w.shape[3], w.shape[2], 1, 0, 0, 0, 0)
     source, target = pointer(x, real) + start * x_pitch, pointer(y, real) + start * y_pitch
     apply_block_diagonal(target, y_pitch, source, x_pitch, stop - start, pointer(w, real), factor)
+
+
+@kernel
+def forward_vectors(fields: Any, real: Any, memory: Any) -> None:
+    """Multiply contiguous vectors one at a time, with no tile, for a plan of one section. Arrays: x, y."""
+    at = pointer(fields, int64)
+    batch, rows, count, x = at[0], at[4], at[5], at + _PLAN_FIELDS
+    y, factors = x + _VECTOR_FIELDS, x + 2 * _VECTOR_FIELDS
+    for vector in range(batch):
+        source, result = pointer(_vectors(x, 0, 1, vector, 1).address, real), _vectors(y, 0, 1, vector, 1)
+        for index in range(count):
+            target = (
+                pointer(result.address, real)
+                if index == count - 1
+                else pointer(memory, real) + index % 2 * rows
+            )
+            weights, factor = _factor(factors, index, 0, 1, real)
+            apply_to_vector(target, source, weights, factor)
+            source = target
 
 
 @kernel

@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     columns: int  # vectors in a tile
     pitch: int
     rows: int  # of the largest tile
-    steps: int  # about how often a tile calls the micro-kernel
+    steps: int  # about how often the prefetch cursors advance during a tile
     slots: np.ndarray
     """For each factor, the rows that its inputs are loaded to (first factor only) and its outputs go to."""
 
@@ -59,6 +59,13 @@ def make_plan(patterns: tuple[Pattern, ...], itemsize: int, batch_last: bool, ti
     steps = lines * sum(a * d * -(-b // 6) for a, b, _, d in section)
     # An odd number of lines between rows spreads them over the cache's sets.
     return Plan(ranges, sets, section, lines * line, (lines | 1) * line, rows, steps, _slots(section))
+
+
+@functools.lru_cache(maxsize=256)
+def whole_plan(patterns: tuple[Pattern, ...]) -> Plan:
+    """The plan for one whole vector at a time, in the order of its features."""
+    rows = max(a * b * d for a, b, _, d in patterns)
+    return Plan(1, 1, patterns, 1, 1, rows, 1, np.empty(0, np.uint32))
 
 
 @functools.lru_cache(maxsize=256)

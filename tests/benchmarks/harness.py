@@ -1,6 +1,7 @@
 """Timing, ceilings and reporting, the same on the CPU and on a GPU."""
 
 import functools
+import itertools
 import json
 import platform
 import statistics
@@ -13,6 +14,9 @@ import numpy as np
 import torch
 
 import nmsparse as nm
+
+ROUNDS = 3
+CPU_TURN, GPU_TURN = 0.12, 0.02  # seconds
 
 
 class Bench:
@@ -40,16 +44,26 @@ class Bench:
         """What users hand to nmsparse: NumPy arrays on the CPU, where the dtype allows."""
         return tensor if self.on_gpu or tensor.dtype == torch.bfloat16 else tensor.numpy()
 
-    def seconds(self, call, whole_call=False, budget=0.4):
-        """The median time of at least three warm calls. On a GPU it is device time, unless ``whole_call``."""
+    def compare(self, calls, whole_call=False):
+        """Each call's median time. They take turns, so that a change in the machine's speed meets them all.
+
+        On a GPU it is device time, unless ``whole_call``.
+        """
         timer = self._device_seconds if self.on_gpu and not whole_call else self._wall_seconds
-        if not self.on_gpu and not self.tiny:
-            time.sleep(0.2)  # The previous contender's threads spin for a while before they sleep.
-        timer(call)
-        times, end = [], time.perf_counter() + (0 if self.tiny else budget / 8 if self.on_gpu else budget)
-        while len(times) < 3 or time.perf_counter() < end:
-            times.append(timer(call))
-        return statistics.median(times)
+        rounds, turn = (1, 0) if self.tiny else (ROUNDS, GPU_TURN if self.on_gpu else CPU_TURN)
+        times = {name: [] for name in calls}
+        for _, (name, call) in itertools.product(range(rounds), calls.items()):
+            if not self.on_gpu:
+                time.sleep(turn)  # The previous contender's threads spin for a while before they sleep.
+            timer(call)
+            end = time.perf_counter() + turn
+            times[name].append(timer(call))
+            while time.perf_counter() < end:
+                times[name].append(timer(call))
+        return {name: statistics.median(each) for name, each in times.items()}
+
+    def seconds(self, call):
+        return self.compare({"call": call})["call"]
 
     def _wall_seconds(self, call):
         synchronize = torch.cuda.synchronize if self.on_gpu else lambda: None

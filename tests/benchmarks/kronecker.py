@@ -123,7 +123,7 @@ def time_batch_last(bench, x, w):
 
 def report(bench, group, w, calls, floor):
     """Return the speed-up over the fastest sparse peer, and the share of the roofline."""
-    times = {name: bench.seconds(call) for name, call in calls.items()}
+    times = bench.compare(calls)
     speedup = min(seconds for name, seconds in times.items() if name not in ("ours", "dense")) / times["ours"]
     share = floor / times["ours"]
     bench.report_times(group, str(tuple(w.shape)), {**times, "floor": floor}, speedup=speedup, roofline=share)
@@ -156,7 +156,7 @@ def time_monarch(bench, batch, dtype, training):
     for call in calls["ours"], calls["dense"]:
         for found, expected in zip(call()[:2], calls["bmm"]()[:2], strict=True):
             assert_close(found, expected)
-    times = {name: bench.seconds(call, whole_call=batch < 100) for name, call in calls.items()}
+    times = bench.compare(calls, whole_call=batch < 100)
     flops = (6 if training else 2) * batch * sum(map(math.prod, MONARCH))
     floor = bench.floor((5 if training else 2) * x.nbytes + sum(w.nbytes for w in factors), flops, dtype)
     name = f"{'training' if training else 'forward'}, batch {batch}, {name_of(dtype)}"
