@@ -17,7 +17,8 @@ template <class Z, int SPACING> struct Intermediate {
 template <class X, class Right, class RightPart, class Left, class LeftPart, int THREADS, int RIGHT_STAGES,
           int LEFT_STAGES, class T = typename X::T>
 __global__ void __launch_bounds__(THREADS, 1)
-ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* left, View left_view, T* y, View y_view) {
+ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* left, View left_view,
+           T* y, View y_view) {
     using Z = Tile<T, X::ROWS, Left::COLUMNS, Left::LANES, false>;
     using Y = Tile<T, X::ROWS, Left::ROWS, Left::LANES, false>;
     constexpr int LANE_TILES = Right::ROWS / Left::LANES;
@@ -28,7 +29,8 @@ ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* le
     Intermediate<Z, SPACING> z{dynamic_shared<T>()};
     T* const stages = z.tile(LANE_TILES).data;
     if (groups < Z::COLUMNS) {  // no group fills the columns that pad z to a whole tile
-        for (int i = threadIdx.x; i < LANE_TILES * SPACING / Z::VECTOR; i += THREADS) dynamic_shared<uint4>()[i] = {};
+        constexpr int VECTORS = LANE_TILES * SPACING / Z::VECTOR;
+        for (int i = threadIdx.x; i < VECTORS; i += THREADS) dynamic_shared<uint4>()[i] = {};
     }
 
     // The right factor, a group at a time.

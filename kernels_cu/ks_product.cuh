@@ -50,11 +50,14 @@ template <class A, class B, class P> class TensorCoreSums {
     // operands pair depth k with k + 4 instead of k + 1, which gives the same sum and fewer bank conflicts.
     template <class Operand>
     __device__ __forceinline__ void load_lanes(u32 (&pairs)[P::LANES], Operand tile, int row, int depth) const {
+        constexpr u32 LOWER_HALVES = 0x5410, UPPER_HALVES = 0x7632;
         using Words = Pack<Choose<P::LANES == 1, u16, u32>, ceil_div(P::LANES, 2)>;
         const Words low = *reinterpret_cast<const Words*>(tile.at(row + quad, depth + member, first_lane));
         const Words high = *reinterpret_cast<const Words*>(tile.at(row + quad, depth + member + 4, first_lane));
 #pragma unroll
-        for (int l = 0; l < P::LANES; ++l) pairs[l] = __byte_perm(low.at[l / 2], high.at[l / 2], l % 2 ? 0x7632 : 0x5410);
+        for (int l = 0; l < P::LANES; ++l) {
+            pairs[l] = __byte_perm(low.at[l / 2], high.at[l / 2], l % 2 ? UPPER_HALVES : LOWER_HALVES);
+        }
     }
 
     // Operands for several lanes take many registers, so they come 8 deep and the loop stays rolled.
@@ -95,7 +98,8 @@ public:
             float run[RUN];
 #pragma unroll
             for (int r = 0; r < RUN; ++r) run[r] = PAIRS ? sums[m][n][0][slot + r] : sums[m][n][r][slot];
-            visit(first_row + m * 16 + slot / 2 * 8 + quad, first_column + n * 8 + 2 * member + slot % 2, first_lane, run);
+            const int row = m * 16 + slot / 2 * 8 + quad, column = n * 8 + 2 * member + slot % 2;
+            visit(first_row + row, first_column + column, first_lane, run);
         }
     }
 };
@@ -103,9 +107,9 @@ public:
 template <class A, class B, class P> class MultiplyAddSums {
     using T = typename A::T;
     static constexpr int DOWN = A::ROWS / P::ROWS, ACROSS = B::ROWS / P::COLUMNS, DEEP = A::LANES / P::LANES;
-    // A thread that holds every lane reads RUN positions of a line in one load, of 16 bytes if it can.
-    static constexpr int FULL_RUN = DEEP == 1 ? A::VECTOR / P::LANES : 1;
-    static constexpr int RUN = P::ROWS % FULL_RUN == 0 && P::COLUMNS % FULL_RUN == 0 ? FULL_RUN : FULL_RUN / 2;
+    // One load brings the part's lanes, or if the tile has a single lane RUN positions of a line.
+    static constexpr bool WHOLE_VECTORS = P::ROWS % A::VECTOR == 0 && P::COLUMNS % A::VECTOR == 0;
+    static constexpr int RUN = A::LANES > 1 ? 1 : WHOLE_VECTORS ? A::VECTOR : 2;
     static_assert(DOWN % 2 == 0 && ACROSS % 2 == 0 && P::ROWS % RUN == 0 && P::COLUMNS % RUN == 0);
 
     T sums[P::ROWS][P::COLUMNS][P::LANES] = {};
@@ -121,13 +125,15 @@ template <class A, class B, class P> class MultiplyAddSums {
     }
 
     template <int OWNERS, class Operand, int ROWS>
-    __device__ __forceinline__ void load(T (&values)[RUN][ROWS][P::LANES], Operand tile, int owner, int depth) const {
+    __device__ __forceinline__ void load(T (&values)[RUN][ROWS][P::LANES], Operand tile, int owner,
+                                         int depth) const {
         using Vector = Pack<T, RUN * P::LANES>;
         constexpr bool ALONG_ROWS = Operand::COLUMN_MAJOR;
 #pragma unroll
         for (int v = 0; v < ROWS; ++v) {
             const int i = ALONG_ROWS ? v / RUN * RUN : v, k = ALONG_ROWS ? v % RUN : 0;
-            const Vector vector = *reinterpret_cast<const Vector*>(tile.at(row_of<Operand, OWNERS>(owner, i), depth + k, first_lane));
+            const T* first = tile.at(row_of<Operand, OWNERS>(owner, i), depth + k, first_lane);
+            const Vector vector = *reinterpret_cast<const Vector*>(first);
 #pragma unroll
             for (int e = 0; e < RUN * P::LANES; ++e) {
                 const int r = e / P::LANES;
@@ -201,11 +207,13 @@ public:
         static_assert(!FLIP);
         if (!holds_sums) return;
         Accumulator<T>* origin = array + view.offset(corner);
-        const int rows = at_most(view.rows - corner.row, A::ROWS), columns = at_most(view.columns - corner.column, B::ROWS);
+        const int rows = at_most(view.rows - corner.row, A::ROWS);
+        const int columns = at_most(view.columns - corner.column, B::ROWS);
         const int lanes = at_most(view.lanes - corner.lane, A::LANES);
         sums.for_each_run([&](int row, int column, int lane, const auto& run) {
             Accumulator<T>* first = origin + view.offset({0, row, column, lane});
-            const int length = row >= rows || column >= columns ? 0 : A::LANES == 1 ? columns - column : lanes - lane;
+            const int room = A::LANES == 1 ? columns - column : lanes - lane;
+            const int length = row < rows && column < columns ? room : 0;
 #pragma unroll
             for (int r = 0; r < sizeof(run) / sizeof(run[0]); ++r) {
                 if (r < length) first[A::LANES == 1 ? r * view.column_stride : r] = run[r];

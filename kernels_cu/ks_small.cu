@@ -6,12 +6,14 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
     using Sum = Accumulator<T>;
 
     template <int COLUMNS>
-    __device__ __forceinline__ static void load(Sum (&values)[COLUMNS][V], const T* array, const View& view, Index at) {
+    __device__ __forceinline__ static void load(Sum (&values)[COLUMNS][V], const T* array, const View& view,
+                                                Index at) {
         const T* first = array + view.offset(at);
         if (V == 1 || view.vectorized) {
 #pragma unroll
             for (int k = 0; k < COLUMNS; ++k) {
-                const Pack<T, V> vector = bit_cast<Pack<T, V>>(*reinterpret_cast<const Bits*>(first + k * view.column_stride));
+                const Bits bits = *reinterpret_cast<const Bits*>(first + k * view.column_stride);
+                const Pack<T, V> vector = bit_cast<Pack<T, V>>(bits);
 #pragma unroll
                 for (int v = 0; v < V; ++v) values[k][v] = Sum(vector.at[v]);
             }
@@ -28,7 +30,9 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
         T* first = array + view.offset(at);
         const Pack<T, V> vector = round_to<T>(values);
         if (V == 1 || view.vectorized) {
-            *reinterpret_cast<Bits*>(first) = bit_cast<Bits>(vector);
+            // Beside the other branch, the compiler splits a plain store into words.
+            if constexpr (BYTES == 8 || BYTES == 16) __stwb(reinterpret_cast<Bits*>(first), bit_cast<Bits>(vector));
+            else *reinterpret_cast<Bits*>(first) = bit_cast<Bits>(vector);
         } else {
 #pragma unroll
             for (int v = 0; v < V; ++v) {
@@ -38,9 +42,12 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
     }
 
 private:
-    using Bits = Choose<V * sizeof(T) == 2, u16, Pack<u32, ceil_div(V * sizeof(T), 4)>>;
+    static constexpr int BYTES = V * sizeof(T);
+    using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, Choose<BYTES == 4, u32, Pack<T, V>>>>;
 
-    __device__ __forceinline__ static i64 stride(const View& view) { return ALONG_ROWS ? view.row_stride : view.lane_stride; }
+    __device__ __forceinline__ static i64 stride(const View& view) {
+        return ALONG_ROWS ? view.row_stride : view.lane_stride;
+    }
     __device__ __forceinline__ static int length(const View& view, Index at) {
         return at_most(ALONG_ROWS ? view.rows - at.row : view.lanes - at.lane, V);
     }
@@ -67,7 +74,8 @@ ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_
     const i64 lane_tiles = ceil_div(x_view.lanes, LANES), stacks = groups * lane_tiles;
     const i64 team = (i64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
     if (team >= stacks * splits) return;
-    const i64 stack = BATCH_INNER ? team / splits : team % stacks, split = BATCH_INNER ? team % splits : team / stacks;
+    const i64 stack = BATCH_INNER ? team / splits : team % stacks;
+    const i64 split = BATCH_INNER ? team % splits : team / stacks;
     const i64 group = stack / lane_tiles, lane = stack % lane_tiles * LANES;
     const int member = threadIdx.x % TEAM;
 
@@ -100,7 +108,8 @@ ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_
         for (int i = 0; i < B * C; ++i) {
             Sum(&sums)[LANES] = dw[i / C][i % C];
             if constexpr (BATCH_INNER) sums[0] = warp_sum(sums[0]);
-            if (member == 0) Strip<Sum, LANES, false>::store(sums, partials + split * dw_size, dw_view, {group, i / C, i % C, lane});
+            const Index at = {group, i / C, i % C, lane};
+            if (member == 0) Strip<Sum, LANES, false>::store(sums, partials + split * dw_size, dw_view, at);
         }
     }
 }

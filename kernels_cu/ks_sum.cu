@@ -1,11 +1,12 @@
 // Add up the partial sums of dw in a fixed order.
 #include "common.cuh"
 
-// total = carry + partials[0] + ... + partials[count - 1], for arrays of `size` elements; carry may be
-// null, or total itself. TEAM threads share an element, for when there are many partial sums of few weights.
-template <class Sum, class Total, int THREADS, int TEAM>
+// Add partials[0] ... partials[count - 1], each of `size` elements, and `carried` unless it is null. The
+// sum goes to `total`, rounded, or if that is null to `carry`. TEAM threads share an element, for when
+// there are many partial sums of few weights.
+template <class T, int THREADS, int TEAM, class Sum = Accumulator<T>>
 __global__ void __launch_bounds__(THREADS)
-ks_sum(const Sum* partials, int count, i64 size, const Sum* carry, Total* total) {
+ks_sum(const Sum* partials, int count, i64 size, const Sum* carried, Sum* carry, T* total) {
     constexpr int ELEMENTS = THREADS / TEAM;
     __shared__ Sum shares[TEAM][ELEMENTS];
     const int member = threadIdx.x / ELEMENTS, element = threadIdx.x % ELEMENTS;
@@ -21,6 +22,8 @@ ks_sum(const Sum* partials, int count, i64 size, const Sum* carry, Total* total)
 
     if (member == 0 && index < size) {
         for (int other = 1; other < TEAM; ++other) sum += shares[other][element];
-        total[index] = Total(carry ? carry[index] + sum : sum);
+        if (carried) sum += carried[index];
+        if (total) total[index] = T(sum);
+        else carry[index] = sum;
     }
 }

@@ -65,7 +65,8 @@ template <class Tile> struct Window {
 };
 
 // Copies for any strides and alignment.
-template <class Tile, class T> __device__ __forceinline__ void gather(Tile tile, const T* corner, Window<Tile> window) {
+template <class Tile, class T>
+__device__ __forceinline__ void gather(Tile tile, const T* corner, Window<Tile> window) {
     if constexpr (sizeof(T) >= 4) {
         window.template for_each_run<1>([&](int line, int element) {
             const bool inside = line < window.lines_with(element);
@@ -77,16 +78,19 @@ template <class Tile, class T> __device__ __forceinline__ void gather(Tile tile,
             Pack<u16, RUN> run = {};
 #pragma unroll
             for (int i = 0; i < RUN; ++i) {
-                if (line < window.lines_with(first + i)) run.at[i] = bit_cast<u16>(corner[window.offset(line, first + i)]);
+                const T* address = corner + window.offset(line, first + i);
+                if (line < window.lines_with(first + i)) run.at[i] = bit_cast<u16>(*address);
             }
             *reinterpret_cast<Pack<u16, RUN>*>(tile.line_start(line) + first) = run;
         });
     }
 }
 
-template <class Tile, class T> __device__ __forceinline__ void scatter(Tile tile, T* corner, Window<Tile> window) {
+template <class Tile, class T>
+__device__ __forceinline__ void scatter(Tile tile, T* corner, Window<Tile> window) {
     window.template for_each_run<1>([&](int line, int element) {
-        if (line < window.lines_with(element)) corner[window.offset(line, element)] = tile.line_start(line)[element];
+        T* address = corner + window.offset(line, element);
+        if (line < window.lines_with(element)) *address = tile.line_start(line)[element];
     });
 }
 
@@ -110,7 +114,9 @@ template <class Tile, int THREADS, class Element = const typename Tile::T> class
     __device__ __forceinline__ Window<Tile> window() const {
         const int rows = min(rows_left, Tile::ROWS), columns = at_most(columns_left, Tile::COLUMNS);
         const int lanes = Tile::LANES == 1 ? 1 : min(lanes_left, Tile::LANES);
-        if (Tile::COLUMN_MAJOR) return {view.column_stride, view.row_stride, view.lane_stride, columns, rows, lanes};
+        if constexpr (Tile::COLUMN_MAJOR) {
+            return {view.column_stride, view.row_stride, view.lane_stride, columns, rows, lanes};
+        }
         return {view.row_stride, view.column_stride, view.lane_stride, rows, columns, lanes};
     }
 
@@ -149,7 +155,9 @@ public:
     // Start to load a tile.
     __device__ __forceinline__ void load(Tile tile) const {
         if (!view.vectorized) return gather(tile, mine - my_offset(), window());
-        for_each_vector(tile, [](T* slot, const T* address, bool inside) { copy_async<16>(slot, address, inside); });
+        for_each_vector(tile, [](T* slot, const T* address, bool inside) {
+            copy_async<16>(slot, address, inside);
+        });
     }
 
     __device__ __forceinline__ void store(Tile tile) const {

@@ -24,8 +24,9 @@ template <class T, class Sum, int N> __device__ __forceinline__ Pack<T, N> round
         Pack<u32, N / 2> pairs;
 #pragma unroll
         for (int i = 0; i < N; i += 2) {
-            if constexpr (is_same<T, __half>) pairs.at[i / 2] = bit_cast<u32>(__floats2half2_rn(sums[i], sums[i + 1]));
-            else pairs.at[i / 2] = bit_cast<u32>(__floats2bfloat162_rn(sums[i], sums[i + 1]));
+            const float low = sums[i], high = sums[i + 1];
+            pairs.at[i / 2] = is_same<T, __half> ? bit_cast<u32>(__floats2half2_rn(low, high))
+                                                 : bit_cast<u32>(__floats2bfloat162_rn(low, high));
         }
         return bit_cast<Pack<T, N>>(pairs);
     } else {

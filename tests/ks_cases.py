@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nmsparse as nm
+from nmsparse import _cuda
+from tests import sass
 
 F16, BF16, F32, F64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
 MONARCH_2048 = (1, 32, 32, 64), (32, 64, 64, 1)
@@ -30,11 +32,23 @@ class Case(NamedTuple):
         def draw(shape):
             return (rng.integers(-1, 2, shape) if exact else rng.standard_normal(shape)).astype(self.dtype)
 
+        return self._each_array(draw)
+
+    def launches(self, backward=False, limits=sass.H100):
+        """Return what the CUDA back end would launch for the product, or for all of its gradients."""
+        x, factors, y = self._each_array(lambda shape: sass.hollow(shape, self.dtype))
+        if backward:
+            return sass.launches(
+                lambda: _cuda.ks_matmul_grad(x, factors, y, x, factors, self.batch_last), limits
+            )
+        return sass.launches(lambda: _cuda.ks_matmul(x, factors, y, self.batch_last), limits)
+
+    def _each_array(self, make):
         def activations(features):
-            return draw((features, self.batch) if self.batch_last else (self.batch, features))
+            return make((features, self.batch) if self.batch_last else (self.batch, features))
 
         (a, b, _, d), (last_a, _, c, last_d) = self.patterns[0], self.patterns[-1]
-        return activations(last_a * c * last_d), list(map(draw, self.patterns)), activations(a * b * d)
+        return activations(last_a * c * last_d), list(map(make, self.patterns)), activations(a * b * d)
 
 
 def case(pattern, dtype, batch, batch_last=False):
@@ -50,6 +64,7 @@ RESIDENT = [
     case((1, 48, 40, 3), BF16, 70),
     case((1, 24, 40, 12), BF16, 40),
     case((1, 20, 24, 24), BF16, 70),
+    case((1, 64, 64, 16), BF16, 40),  # narrower tiles, so that the weights fit
     case((2, 64, 56, 3), BF16, 136, batch_last=True),
     case((2, 48, 40, 1), F32, 140),
     case((1, 24, 40, 2), F32, 140),
@@ -136,7 +151,7 @@ def assert_rounded(result, wanted, magnitude, terms):
 
 
 def for_random_cases(device, dtypes):
-    """Run the decorated check on random single factors. The emulator compiles as it goes, so it gets fewer."""
+    """Run the decorated check on random single factors; fewer where each new shape is compiled."""
     if device.name == "emulated":
         sides, lanes, examples = st.integers(5, 16), st.sampled_from([1, 3]), 12
     else:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import mmap
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from nmsparse._cuda import runtime
@@ -37,14 +39,19 @@ class MachineCode(NamedTuple):
         """Count the instructions whose opcode starts with a regular expression."""
         return sum(bool(re.match(pattern, instruction.opcode)) for instruction in self.instructions)
 
-    def loops(self):
-        """Return the count of each opcode in the body of each loop, shortest loop first."""
-        bodies = []
+    def loop_ranges(self):
+        """Return the addresses of each loop, in the order in which the loops end."""
+        ranges = []
         for address, opcode, operands in self.instructions:
             target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode.startswith("BRA") else None
             if target and (start := int(target[1], 16)) < address:
-                bodies.append([i.opcode for i in self.instructions if start <= i.address <= address])
-        return [collections.Counter(body) for body in sorted(bodies, key=len)]
+                ranges.append(range(start, address + 1))
+        return ranges
+
+    def loops(self):
+        """Return the count of each opcode in the body of each loop, shortest loop first."""
+        ranges = sorted(self.loop_ranges(), key=len)
+        return [collections.Counter(i.opcode for i in self.instructions if i.address in r) for r in ranges]
 
 
 class Launch(NamedTuple):
@@ -55,11 +62,19 @@ class Launch(NamedTuple):
     shared: int = 0
 
 
+def hollow(shape, dtype):
+    """Return a contiguous, aligned array that takes no memory until it is written."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE))
+
+
 def launches(call, limits=H100):
     """Return the launches that ``call()`` asks of the CUDA back end for NumPy arrays, and run none."""
     recorded = []
     with pytest.MonkeyPatch.context() as patch:
         emulator.install(patch)
+        patch.setattr(runtime, "empty", hollow)
+        patch.setattr(runtime, "contiguous_copy", lambda array: hollow(array.shape, array.dtype))
         patch.setattr(runtime, "limits", lambda: limits)
         patch.setattr(runtime, "launch", lambda *args, **kwargs: recorded.append(Launch(*args, **kwargs)))
         call()

@@ -40,14 +40,10 @@ def ks_matmul_grad(
             ks_matmul(dy, [_transposed(w) for w in reversed(factors)], dx, batch_last=False)
         return
     slices = list(_slices(x, len(factors) * _widest_intermediate(factors)))
-    # Between slices dw is carried unrounded.
     carries: list[Array | None] = [None] * len(factors)
     for rows in slices:
-        partials = _backward(x[rows], factors, dy[rows], None if dx is None else dx[rows], dws)
-        for i, partial in partials:
-            total = dws[i] if rows is slices[-1] else runtime.empty(partial.shape[1:], partial.dtype)
-            ks_sum.add_up(partial, carries[i], total)
-            carries[i] = total
+        for i, partials in _backward(x[rows], factors, dy[rows], None if dx is None else dx[rows], dws):
+            carries[i] = ks_sum.add_up(partials, carries[i], dws[i], last=rows is slices[-1])
 
 
 def _backward(

@@ -1,4 +1,4 @@
-"""Launcher of ks_monarch.cu: both factors of a Monarch matrix, where one launch moves fewer bytes than two."""
+"""Launcher of ks_monarch.cu: both factors of a Monarch matrix at once, where that moves fewer bytes."""
 
 import functools
 

@@ -88,10 +88,10 @@ class Stack(NamedTuple):
         """Return the kernel's ``View``."""
         sizes = self.row.size, self.column.size, self.lane.size
         strides = self.group.stride, self.row.stride, self.column.stride, self.lane.stride
-        return np.array((sizes, strides, vectorized), _VIEW)[()]
+        return np.void((sizes, strides, vectorized), _VIEW)
 
 
-NO_VIEW = np.zeros((), _VIEW)[()]  # goes with a null pointer
+NO_VIEW = np.void((0, 0, False), _VIEW)  # goes with a null pointer
 
 
 class Tile(NamedTuple):
@@ -104,7 +104,8 @@ class Tile(NamedTuple):
     column_major: bool = False
 
     def __str__(self) -> str:
-        return f"Tile<{', '.join(map(runtime.cpp, self))}>"
+        sizes = f"{self.rows}, {self.columns}, {self.lanes}"
+        return f"Tile<{runtime.cpp(self.dtype)}, {sizes}, {runtime.cpp(self.column_major)}>"
 
     @property
     def line_bytes(self) -> int:
@@ -141,7 +142,7 @@ def schedule(a: int, d: int, lanes: int, row_tiles: int, column_tiles: int) -> t
     bands = ceil_div(row_tiles, BAND)
     band = ceil_div(row_tiles, bands)
     counts = near_tiles, band, column_tiles, a * lane_tiles // near_tiles, lane_tiles
-    return np.array((counts,), _SCHEDULE)[()], a * lane_tiles * column_tiles * band * bands
+    return np.void((counts,), _SCHEDULE), a * lane_tiles * column_tiles * band * bands
 
 
 class Plan(NamedTuple):

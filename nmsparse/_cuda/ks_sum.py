@@ -22,13 +22,15 @@ def empty_partials(count: int, w: Array) -> Array:
     return runtime.empty((count, *w.shape), accumulator(w.dtype))
 
 
-def add_up(partials: Array, carry: Array | None, total: Array) -> None:
-    """Overwrite ``total`` with the sum of ``partials`` along the first axis, plus ``carry`` if given."""
-    team = TEAM if total.size < WAVE_THREADS else 1
-    args = partials, np.int32(partials.shape[0]), np.int64(total.size), carry, total
-    runtime.launch(_kernel(total.dtype, team), ceil_div(total.size, THREADS // team), THREADS, args)
+def add_up(partials: Array, carried: Array | None, dw: Array, last: bool) -> Array | None:
+    """Add ``partials`` to the sum ``carried`` so far. Return it unrounded, or if ``last`` write it to dw."""
+    carry = None if last else runtime.empty(dw.shape, partials.dtype)
+    team = TEAM if dw.size < WAVE_THREADS else 1
+    args = partials, np.int32(partials.shape[0]), np.int64(dw.size), carried, carry, dw if last else None
+    runtime.launch(_kernel(dw.dtype, team), ceil_div(dw.size, THREADS // team), THREADS, args)
+    return carry
 
 
 @functools.cache
 def _kernel(dtype: np.dtype, team: int) -> runtime.Kernel:
-    return runtime.kernel("ks_sum.cu", "ks_sum", accumulator(dtype), dtype, THREADS, team)
+    return runtime.kernel("ks_sum.cu", "ks_sum", dtype, THREADS, team)

@@ -17,6 +17,7 @@ SECTOR_BYTES = 32  # the unit in which memory moves
 LINE_BYTES = 128
 THREADS = 256
 SCHEDULERS = 4  # of a multiprocessor; each runs its own warps
+MAX_RESIDENT_MULTIPLY_ADDS = 64  # for each output; with more, large tiles matter more than bytes
 STEP_BYTES = 8 << 10  # with less to do in a step, a block mostly waits at barriers
 IN_FLIGHT_BYTES = 32 << 10  # loads that a block keeps under way to hide the latency of DRAM
 
@@ -56,7 +57,7 @@ class Unit(NamedTuple):
 
 def unit(dtype: np.dtype, lanes: int) -> Unit:
     if dtype.itemsize == 2:
-        return Unit(WARP, (16, 32, 48, 64), (math.gcd(lanes, 8), math.gcd(lanes, 4)), 128, 16)
+        return Unit(WARP, SIDES, (math.gcd(lanes, 8), math.gcd(lanes, 4)), 128, 16)
     pair = math.gcd(lanes, 2) if dtype.itemsize == 4 else 1
     return Unit(1, (4, 6, 8), (pair,), 256 // dtype.itemsize * pair, 8)
 
@@ -91,12 +92,11 @@ def forward(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
     """Tile y = x wᵀ: with resident weights if they fit, else in the largest tiles that registers hold."""
     sums = _sums_per_lane(dtype, lanes)
     columns = side(b, _widest(sums))
-    cell_bytes = lanes * dtype.itemsize
-    rows = _power_of_two(min(sums // 2 // columns, max(STEP_BYTES // (side(c) * cell_bytes), 128)))
-    depth = side(c, max(_line_depth(dtype, lanes), min(STEP_BYTES // (rows * cell_bytes), 64)))
-    for stages in range(stages_for(rows * depth * cell_bytes), 2, -1):
-        yield Tiling(rows, columns, lanes, depth, stages, resident=True)
-    rows = _power_of_two(min(sums // columns, 256))
+    rows = _rows_beside(columns, sums, most=256 if lanes == 1 else 128)
+    if dtype.itemsize == 2 or c <= MAX_RESIDENT_MULTIPLY_ADDS:
+        yield from _resident(dtype, columns, c, lanes)
+    if lanes > 8:  # streamed tiles would be so small that L2 limits them; reading x more often costs less
+        yield from _resident(dtype, side(b, _widest(sums) // 2), c, lanes)
     yield from _streamed(dtype, Tiling(rows, columns, lanes, side(c, _line_depth(dtype, lanes)), 3))
 
 
@@ -104,7 +104,7 @@ def weight_grad(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]
     """Tile dw = dyᵀ x, whose depth is the batch."""
     sums = _sums_per_lane(dtype, lanes)
     columns = side(c, _widest(sums))
-    rows = side(b, _power_of_two(sums // columns))
+    rows = side(b, _rows_beside(columns, sums, most=SIDES[-1]))
     depth = _line_depth(dtype, lanes)
     stages = stages_for((rows + columns) * depth * lanes * dtype.itemsize)
     yield from _streamed(dtype, Tiling(rows, columns, lanes, depth, stages))
@@ -131,6 +131,16 @@ def stages_for(step_bytes: int) -> int:
     return min(max(1 + ceil_div(IN_FLIGHT_BYTES, step_bytes), 3), 6)
 
 
+def _resident(dtype: np.dtype, columns: int, c: int, lanes: int) -> Iterator[Tiling]:
+    """Yield tilings of half as many sums as registers hold, which leaves shared memory for the weights."""
+    cell_bytes = lanes * dtype.itemsize
+    enough_rows = max(STEP_BYTES // (side(c) * cell_bytes), 128)
+    rows = _rows_beside(columns, _sums_per_lane(dtype, lanes) // 2, enough_rows)
+    depth = side(c, max(_line_depth(dtype, lanes), min(STEP_BYTES // (rows * cell_bytes), 64)))
+    for stages in range(stages_for(rows * depth * cell_bytes), 2, -1):
+        yield Tiling(rows, columns, lanes, depth, stages, resident=True)
+
+
 def _streamed(dtype: np.dtype, best: Tiling) -> Iterator[Tiling]:
     """Yield a tiling and then smaller ones, for cards with less shared memory."""
     yield best
@@ -149,9 +159,17 @@ def _widest(sums: int) -> int:
     return _power_of_two(math.isqrt(2 * sums))
 
 
+def _rows_beside(columns: int, sums: int, most: int) -> int:
+    """Return the rows of a tile of at most ``sums`` sums. Parts of 48 or 96 columns take no fewer threads."""
+    return _power_of_two(min(sums // _power_of_two(2 * columns - 1), most))
+
+
 def _line_depth(dtype: np.dtype, lanes: int) -> int:
     """Return the depth at which a row of a tile is about one cache line."""
-    return _power_of_two(LINE_BYTES // (lanes * dtype.itemsize), unit(dtype, lanes).least_depth)
+    by = unit(dtype, lanes)
+    if by.threads == 1 and by.lanes[0] > 1:  # a longer unrolled step runs out of registers
+        return by.least_depth
+    return _power_of_two(LINE_BYTES // (lanes * dtype.itemsize), by.least_depth)
 
 
 def _power_of_two(most: int, least: int = SIDES[0]) -> int:

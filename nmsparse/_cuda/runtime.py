@@ -38,6 +38,7 @@ CPP_TYPES = {
     np.dtype(np.float64): "double",
 }
 
+_NULL = np.uint64(0)
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
@@ -100,8 +101,7 @@ def launch(
     the parameter's type, structured for a struct.
     """
     function = _load(kernel, _cupy().cuda.runtime.getDevice())
-    # CuPy passes a struct by value when it comes as a NumPy array of one element.
-    values = tuple([np.asarray(arg) if type(arg) is np.void else arg for arg in args])
+    values = tuple(map(_by_value, args))
     function(grid if isinstance(grid, tuple) else (grid,), (threads,), values, shared_mem=shared)
 
 
@@ -143,6 +143,12 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def _by_value(arg: Any) -> Any:
+    if arg is None:  # not every CuPy turns this into a null pointer
+        return _NULL
+    return np.asarray(arg) if type(arg) is np.void else arg  # it takes a struct as an array of one element
+
+
 @functools.cache
 def _cupy() -> ModuleType:
     import cupy
@@ -152,13 +158,14 @@ def _cupy() -> ModuleType:
 
 @functools.cache
 def _limits(device: int) -> Limits:
-    attributes = _cupy().cuda.Device(device).attributes
-    capability = attributes["ComputeCapabilityMajor"], attributes["ComputeCapabilityMinor"]
-    if capability < (8, 0):
+    card = _cupy().cuda.Device(device)
+    major, minor = divmod(int(card.compute_capability), 10)
+    if major < 8:
         raise RuntimeError(
-            f"CUDA device {device} has compute capability {capability[0]}.{capability[1]}, and nmsparse "
-            "needs 8.0 (Ampere) or later; move the arrays to the CPU"
+            f"CUDA device {device} has compute capability {major}.{minor}, and nmsparse needs 8.0 (Ampere) "
+            "or later; move the arrays to the CPU"
         )
+    attributes = card.attributes
     return Limits(
         attributes["MultiProcessorCount"],
         attributes["MaxSharedMemoryPerBlockOptin"],

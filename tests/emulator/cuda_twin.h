@@ -150,3 +150,4 @@ inline float __fdividef(float x, float y) { return x * (1.0f / y); }  // 0 for y
 #define __expf expf
 
 template <class T> T __ldg(const T* address) { return *address; }
+template <class T> void __stwb(T* address, T value) { *address = value; }
