@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from array_api_compat import is_cupy_array, is_jax_array, is_torch_array
 
 Array: TypeAlias = Any
 """A NumPy, CuPy, PyTorch or JAX array, or anything else with ``__dlpack__``."""
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# Importing ml_dtypes can take a second, so bfloat16 goes by its name, which a dtype compares equal to.
+BFLOAT16 = "bfloat16"
 FLOATS = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 REALS = (*FLOATS, *INTEGERS, np.dtype(bool))
@@ -82,12 +82,19 @@ def borrow(**named: Array) -> Iterator[Call]:
             cupy.cuda.get_current_stream().synchronize()
 
 
-def check_dtype(name: str, array: Array, allowed: Collection[np.dtype]) -> None:
+def bfloat16() -> np.dtype:
+    """The dtype that NumPy and CuPy use for bfloat16."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def check_dtype(name: str, array: Array, allowed: Collection[np.dtype | str]) -> None:
     """Refuse a missing array, or one whose dtype is not among ``allowed``."""
     if array is None:
         raise TypeError(f"{name} must be an array, got None")
     if array.dtype not in allowed:
-        choices = ", ".join(dtype.name for dtype in allowed)
+        choices = ", ".join(map(str, allowed))
         raise TypeError(f"{name} has dtype {array.dtype}; convert it to one of: {choices}")
 
 
@@ -243,7 +250,7 @@ def _view_on_host(name: str, value: Array) -> Array:
     producer = _BfloatAsInteger(_exportable(value))
     with _explained(name):
         array = np.from_dlpack(producer)
-    return array.view(BFLOAT16) if producer.retagged else array
+    return array.view(bfloat16()) if producer.retagged else array
 
 
 def _view_on_gpu(cupy: ModuleType, name: str, value: Array) -> Array:

@@ -27,7 +27,16 @@ def run(*command, **options):
 def test_import_loads_no_heavy_library():
     loaded = run(sys.executable, "-c", "import sys, nmsparse; print(*sys.modules)", cwd=ROOT).split()
     assert "numpy" in loaded
-    assert not {"cupy", "torch", "jax", "numba", "scipy"} & set(loaded)
+    assert not {"cupy", "torch", "jax", "numba", "scipy", "ml_dtypes"} & set(loaded)
+
+
+def test_bfloat16_works_before_anything_has_imported_ml_dtypes():
+    code = """
+import sys, torch, nmsparse as nm
+w = torch.tensor([1.0, -3.0])
+print(nm.apply_mask(w, w < 0).tolist(), "ml_dtypes" in sys.modules, nm.apply_mask(w.bfloat16(), w < 0).dtype)
+"""
+    assert run(sys.executable, "-c", code, cwd=ROOT) == "[0.0, -3.0] False torch.bfloat16"
 
 
 def test_a_checkout_runs_as_a_module():

@@ -9,26 +9,21 @@ from numba import float32, int32, uint16, uint32
 from numba.core import types
 from numba.core.registry import cpu_target
 
-from .._arrays import BFLOAT16 as BFLOAT16_DTYPE
+from .._arrays import FLOATS
 from .jit import inline
 from .simd import Vector, convert, maximum, minimum, primitive, view, where
 
-FLOAT16, BFLOAT16, FLOAT32, FLOAT64, SIGNED, UNSIGNED = range(6)
-_FLOATS = {
-    np.dtype("float16"): FLOAT16,
-    BFLOAT16_DTYPE: BFLOAT16,
-    np.dtype("float32"): FLOAT32,
-    np.dtype("float64"): FLOAT64,
-}
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64, SIGNED, UNSIGNED = range(6)  # The first four index FLOATS.
 
 # Without an instruction for it, LLVM converts float16 by calling a runtime library that Numba does not link.
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 _NATIVE_FLOAT16 = "+f16c" in _features or _triple.startswith(("aarch64", "arm64"))
 
 
+@functools.cache
 def format_of(dtype: np.dtype) -> int:
     """The code by which kernels know ``dtype``; an integer's size is passed beside it."""
-    return _FLOATS.get(dtype, SIGNED if dtype.kind == "i" else UNSIGNED)
+    return FLOATS.index(dtype) if dtype in FLOATS else SIGNED if dtype.kind == "i" else UNSIGNED
 
 
 @functools.cache
@@ -36,7 +31,7 @@ def magnitude_bits(dtype: np.dtype) -> np.ndarray:
     """As two words: the bits of an entry apart from a float's sign, and those of the largest finite one."""
     word = np.dtype(f"u{dtype.itemsize}")
     every = np.iinfo(word).max
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         return np.array([every, every], word)
     return np.array([every >> 1, np.array(np.inf, dtype).view(word) - 1], word)
 

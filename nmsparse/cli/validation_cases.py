@@ -9,12 +9,12 @@ import numpy as np
 import nmsparse as nm
 
 from .. import reference
-from .._arrays import BFLOAT16, FLOATS, Array
+from .._arrays import Array, bfloat16
 
 Move = Callable[[Array], Array]
 Patterns = Sequence[tuple[int, int, int, int]]
 
-FLOAT16, FLOAT32, FLOAT64 = FLOATS[0], FLOATS[2], FLOATS[3]
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = np.dtype("f2"), bfloat16(), np.dtype("f4"), np.dtype("f8")
 # Relative to the largest entry: a few roundings to the dtype.
 ROUNDING = {FLOAT16: 2e-3, BFLOAT16: 2e-2, FLOAT32: 1e-5, FLOAT64: 1e-13}
 BATCH = 72

@@ -3,7 +3,6 @@
 from functools import partial
 from types import ModuleType
 
-import ml_dtypes
 import numpy as np
 
 from .. import _arrays
@@ -120,6 +119,8 @@ def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str,
     pruned, mask = sparsegpt(problem, m, mask_of) if method == "sparsegpt" else alps(problem, mask_of)
     if not xp.isfinite(pruned).all():
         raise ValueError("gram is so nearly indefinite that the weights diverged; add to its diagonal")
+
+    import ml_dtypes  # Slow to import, and only needed here.
 
     # An updated weight can outgrow its type: float16 ends at 65,504.
     largest = float(ml_dtypes.finfo(w.dtype).max)
