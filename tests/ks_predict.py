@@ -8,7 +8,6 @@ A kernel is taken to run at a fixed share of the speed of its busiest unit. This
 
 import argparse
 import collections
-import itertools
 import math
 import re
 import statistics
@@ -18,9 +17,10 @@ import numpy as np
 
 from nmsparse._cuda.runtime import WARP, ceil_div
 from tests import sass
+from tests.benchmarks.kronecker import PAPER_BATCH as BATCH
+from tests.benchmarks.kronecker import paper_grid
 from tests.ks_cases import BF16, F32, MONARCH_2048, Case, case
 
-BATCH = 25_088
 SM_CYCLES = sass.H100.multiprocessors * 1.755e9  # in a second, over the whole card
 DRAM, L2, SHARED = 3.0e12, 5.5e12, 128 * SM_CYCLES  # bytes a second
 ISSUE = 4 * SM_CYCLES  # warp instructions a second
@@ -138,22 +138,12 @@ def predict(case, backward=False):
     )
 
 
-def ideal_bmm_seconds(case):
-    """Permute, multiply, permute, with both permutations as fast as a plain copy."""
+def bmm_seconds(case, permutation_speed):
+    """Permute, multiply, permute, with permutations at the given share of the speed of a plain copy."""
     a, b, c, d = case.patterns[0]
     one_pass = case.batch * a * d * (b + c) * case.dtype.itemsize / DRAM / SHARE_OF_PEAK
     product = max(one_pass, 2 * case.batch * a * b * c * d / CUBLAS_FLOPS[case.dtype]) + LAUNCH_S
-    return product + 2 * (one_pass + LAUNCH_S) * (d > 1)
-
-
-def paper_grid():
-    sides = (48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
-    counts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-    for a, b, c, d in itertools.product(counts, sides, sides, counts):
-        square_enough = b == c or 4 * min(b, c) == max(b, c)
-        listed = a == 1 or (d in (4, 16, 64) and (b == c or min(b, c) not in (64, 128, 256)))
-        if square_enough and listed and a * d * max(BATCH * b, BATCH * c, b * c) < 2**31:
-            yield a, b, c, d
+    return product + 2 * (one_pass / permutation_speed + LAUNCH_S) * (d > 1)
 
 
 def print_table():
@@ -190,10 +180,12 @@ def print_table():
 def print_grid(dtype):
     cases = [case(pattern, dtype, BATCH) for pattern in paper_grid()]
     predictions = [predict(each) for each in cases]
-    ratios = [ideal_bmm_seconds(each) / p.seconds for each, p in zip(cases, predictions, strict=True)]
-    quartiles = ", ".join(f"{q:.2f}×" for q in statistics.quantiles(ratios))
     spills = sum(p.code.local_bytes > 0 for p in predictions)
-    print(f"{dtype}, {len(cases)} patterns, quartiles against ideal bmm: {quartiles}; {spills} spill")
+    print(f"{dtype}: {len(cases)} patterns, {spills} with local memory")
+    for speed in (1.0, 0.75, 0.5):
+        ratios = [bmm_seconds(each, speed) / p.seconds for each, p in zip(cases, predictions, strict=True)]
+        quartiles = ", ".join(f"{q:.2f}×" for q in statistics.quantiles(ratios))
+        print(f"quartiles against bmm with permutations at {speed:.0%} of copy speed: {quartiles}")
 
 
 if __name__ == "__main__":
