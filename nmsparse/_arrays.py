@@ -16,9 +16,9 @@ Array: TypeAlias = Any
 
 # Importing ml_dtypes can take a second, so bfloat16 goes by its name, which a dtype compares equal to.
 BFLOAT16 = "bfloat16"
-FLOATS = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
+FLOATS: tuple[np.dtype | str, ...] = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-REALS = (*FLOATS, *INTEGERS, np.dtype(bool))
+REALS: tuple[np.dtype | str, ...] = (*FLOATS, *INTEGERS, np.dtype(bool))
 
 # DLDeviceType and DLDataTypeCode in dlpack.h.
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13

@@ -37,6 +37,13 @@ def test_a_wrong_result_is_never_timed(suite, name, wrong, tmp_path, monkeypatch
     assert not (tmp_path / "rows.json").exists()
 
 
+@pytest.mark.emulated
+def test_the_tile_sweep(emulated, tmp_path):
+    main(["gpu-tiles", "--tiny", f"--json={tmp_path / 'rows.json'}"])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert len({row["name"] for row in rows if row["ours_ms"] > 0}) == 3
+
+
 def test_the_gpu_script_goes_on_after_a_failure_and_keeps_its_deadline(tmp_path):
     steps = [
         gpu.Step("fails", 100, [sys.executable, "-c", "raise SystemExit(3)"]),

@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from tests.benchmarks import kronecker, masks
+from tests.benchmarks import kronecker, masks, tiles
 from tests.benchmarks.harness import Bench
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
     "gpu-kronecker": kronecker.run_gpu,
     "gpu-sample": partial(kronecker.run_grid, sample=True),
     "gpu-grid": partial(kronecker.run_grid, sample=False),
+    "gpu-tiles": tiles.run,
 }
 DEFAULTS = {"cpu": ["masks", "quality", "kronecker"], "cuda": ["gpu-masks", "gpu-kronecker", "gpu-sample"]}
 

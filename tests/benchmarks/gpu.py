@@ -54,10 +54,11 @@ def plan(out, rehearse):
     for tool in "memcheck", "racecheck":
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
         steps.append(Step(tool, 2, validate if rehearse else sanitizer + validate))
-    for suite, share in ("gpu-masks", 2), ("gpu-kronecker", 3), ("gpu-sample", 4):
+    for suite, share in ("gpu-masks", 2), ("gpu-kronecker", 3), ("gpu-sample", 4), ("gpu-tiles", 2):
         benchmark = [*python, "-m", "tests.benchmarks", suite, device, f"--json={out / suite}.json"]
         steps.append(Step(suite, share, benchmark + ["--tiny"] * rehearse))
-    return steps
+    # The sweep launches CUDA kernels itself; a test rehearses it in the emulator.
+    return [step for step in steps if not (rehearse and step.name == "gpu-tiles")]
 
 
 def uses_gpu(path):
