@@ -102,14 +102,51 @@ def _next_rows(remaining: int) -> int:
     return 6 if remaining >= 6 and remaining != 8 else 4 if remaining >= 4 else min(remaining, 2)
 
 
+def _micro_kernel(finish: Any) -> Any:
+    """The micro-kernel for a run-time count of rows, whose sums go to ``finish(target, spacing, sums)``."""
+
+    @inline
+    def products(
+        rows: int,
+        target: Any,
+        spacing: Any,
+        scalars: Any,
+        down: int,
+        step: int,
+        lines: Any,
+        pitch: int,
+        depth: int,
+    ) -> None:
+        if rows == 6:
+            finish(target, spacing, _sum_of_products(6, scalars, down, step, lines, pitch, depth))
+        elif rows == 4:
+            finish(target, spacing, _sum_of_products(4, scalars, down, step, lines, pitch, depth))
+        elif rows == 2:
+            finish(target, spacing, _sum_of_products(2, scalars, down, step, lines, pitch, depth))
+        else:
+            finish(target, spacing, _sum_of_products(1, scalars, down, step, lines, pitch, depth))
+
+    return products
+
+
+@_micro_kernel
 @inline
-def _scatter(target: Any, slots: Any, pitch: int, sums: Any) -> None:
+def _scatter_products(target: Any, spacing: tuple[Any, int], sums: Any) -> None:
+    slots, pitch = spacing
     for row in range(len(sums)):
         store(target + slots[row] * pitch, sums[row])
 
 
+@_micro_kernel
 @inline
-def _accumulate(target: Any, pitch: int, sums: Any) -> None:
+def _store_products(target: Any, pitch: int, sums: Any) -> None:
+    for row in range(len(sums)):
+        store(target + row * pitch, sums[row])
+
+
+@_micro_kernel
+@inline
+def _add_products(target: Any, pitch: int, sums: Any) -> None:
     for row in range(len(sums)):
         store(target + row * pitch, _load_line(target + row * pitch) + sums[row])
 
@@ -131,41 +168,10 @@ def apply_factor(
                 weights = w + (i * factor.stride_i + l * factor.stride_l + j * down)
                 for t in range(0, columns, line_length(source)):
                     advance(ahead)
-                    if rows == 6:
-                        _scatter(
-                            target + t,
-                            to,
-                            pitch,
-                            _sum_of_products(6, weights, down, along, inputs + t, pitch, c),
-                        )
-                    elif rows == 4:
-                        _scatter(
-                            target + t,
-                            to,
-                            pitch,
-                            _sum_of_products(4, weights, down, along, inputs + t, pitch, c),
-                        )
-                    elif rows == 2:
-                        _scatter(
-                            target + t,
-                            to,
-                            pitch,
-                            _sum_of_products(2, weights, down, along, inputs + t, pitch, c),
-                        )
-                    else:
-                        _scatter(
-                            target + t,
-                            to,
-                            pitch,
-                            _sum_of_products(1, weights, down, along, inputs + t, pitch, c),
-                        )
+                    _scatter_products(
+                        rows, target + t, (to, pitch), weights, down, along, inputs + t, pitch, c
+                    )
                 j += rows
-
-
-@inline
-def _store_rows(target: Any, pitch: int, sums: Any) -> None:
-    for row in range(len(sums)):
-        store(target + row * pitch, sums[row])
 
 
 @helper
@@ -189,14 +195,7 @@ def apply_block_diagonal(
                 to, weights = y + (first * y_pitch + j), w + j * c
                 for row in range(rows, 2 * rows):
                     prefetch(to + row * y_pitch)
-                if rows == 6:
-                    _store_rows(to, y_pitch, _sum_of_products(6, inputs, x_pitch, 1, weights, line, c))
-                elif rows == 4:
-                    _store_rows(to, y_pitch, _sum_of_products(4, inputs, x_pitch, 1, weights, line, c))
-                elif rows == 2:
-                    _store_rows(to, y_pitch, _sum_of_products(2, inputs, x_pitch, 1, weights, line, c))
-                else:
-                    _store_rows(to, y_pitch, _sum_of_products(1, inputs, x_pitch, 1, weights, line, c))
+                _store_products(rows, to, y_pitch, inputs, x_pitch, 1, weights, line, c)
         first += rows
 
 
@@ -249,14 +248,7 @@ def _add_outer_products(
         while j < factor.b:
             rows, to, scalars = _next_rows(factor.b - j), dw + (j * down + k), dy + j * pitch
             advance(ahead)
-            if rows == 6:
-                _accumulate(to, down, _sum_of_products(6, scalars, pitch, 1, turned, line, columns))
-            elif rows == 4:
-                _accumulate(to, down, _sum_of_products(4, scalars, pitch, 1, turned, line, columns))
-            elif rows == 2:
-                _accumulate(to, down, _sum_of_products(2, scalars, pitch, 1, turned, line, columns))
-            else:
-                _accumulate(to, down, _sum_of_products(1, scalars, pitch, 1, turned, line, columns))
+            _add_products(rows, to, down, scalars, pitch, 1, turned, line, columns)
             j += rows
 
 
