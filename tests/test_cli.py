@@ -147,7 +147,8 @@ def test_eval_prints_the_perplexity_of_the_saved_models(run, tmp_path):
 @pytest.mark.parametrize(
     ("modules", "flags", "extra"),
     [
-        (["torch", "transformers", "matplotlib", "distributed"], [], None),
+        (["torch", "transformers", "matplotlib", "distributed", "scipy.optimize"], [], None),
+        (["safetensors"], [], "cli"),
         (["rich", "safetensors"], [], "cli"),
         (["torch"], ["--calibration", "t.txt"], "llm"),
         (["matplotlib"], ["--plot", "p.png"], "plot"),

@@ -5,12 +5,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
+from .._arrays import BFLOAT16, bfloat16
+
 SUFFIX = ".safetensors"
-FLOAT_DTYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32, "F64": np.float64}
+FLOAT_DTYPES = {"F16": "float16", "BF16": BFLOAT16, "F32": "float32", "F64": "float64"}
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_ADVICE = "pickles can run code and are never loaded; convert the checkpoint to safetensors"
 
@@ -48,7 +49,8 @@ class Shard:
             file.seek(tensor.start)
             if file.readinto(values.data) != values.size:
                 raise ValueError(f"{self.path} was cut short while it was being read")
-        return values.view(FLOAT_DTYPES[tensor.dtype]).reshape(tensor.shape)
+        dtype = FLOAT_DTYPES[tensor.dtype]
+        return values.view(bfloat16() if dtype == BFLOAT16 else dtype).reshape(tensor.shape)
 
 
 def open_shard(path: Path) -> Shard:

@@ -1,36 +1,45 @@
 """Parsing the command line, and turning failures into one-line errors."""
 
 import argparse
+import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, prune, validate
 from .terminal import complain
 
 _COMMANDS = {
-    "prune": (prune, "write a copy of a checkpoint with transposable N:M weights"),
-    "check": (check, "check that a checkpoint's weights keep a transposable N:M pattern"),
-    "validate": (validate, "check every kernel of every available device against the reference"),
+    "prune": "write a copy of a checkpoint with transposable N:M weights",
+    "check": "check that a checkpoint's weights keep a transposable N:M pattern",
+    "validate": "check every kernel of every available device against the reference",
 }
 _INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
 
-def run(argv: Sequence[str] | None) -> int:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Only the chosen command's module is imported: each would add to the others' start-up."""
     parser = argparse.ArgumentParser(
         prog="nmsparse", description="Transposable N:M sparsity for real models."
     )
     parser.add_argument("--version", action="version", version=f"nmsparse {__version__}")
-    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for name, (module, summary) in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv:
+            module = importlib.import_module(f".{name}", __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv)
+
+
+def run(argv: Sequence[str] | None) -> int:
     try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", message)
-            return _COMMANDS[args.command][0].run(args)
+            return args.run(args)
     except BrokenPipeError:  # as in `nmsparse prune --dry-run | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
