@@ -2,11 +2,12 @@
 
 import ctypes
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from array_api_compat import is_cupy_array, is_jax_array, is_torch_array
@@ -36,26 +37,42 @@ class Call:
     xp: ModuleType
     on_gpu: bool
     like: Array
+    tensors: Mapping[int, Array] = field(default_factory=dict)
+    """By address, the PyTorch tensors that hold what CuPy allocated during the call."""
 
     def give(self, result: Array) -> Array:
         """Return a fresh array from ``xp`` as the type of the call's first argument."""
-        if result is None or not (is_torch_array(self.like) or is_jax_array(self.like)):
-            return result
-        if is_jax_array(self.like):
-            import jax
+        if result is None:
+            return None
+        if is_torch_array(self.like):
+            return self._give_to_torch(result)
+        return self._give_to_jax(result) if is_jax_array(self.like) else result
 
-            return (
-                jax.dlpack.from_dlpack(result)
-                if self.on_gpu
-                else jax.device_put(result, _jax_device(self.like))
-            )
+    def _give_to_jax(self, result: Array) -> Array:
+        import jax
+
+        if not self.on_gpu:
+            return jax.device_put(result, next(iter(self.like.devices())))
+        # XLA lets go of foreign memory while its kernels may still read it, and CuPy would then reuse it.
+        view = jax.dlpack.from_dlpack(result)
+        return jax.numpy.array(view, copy=True).block_until_ready()
+
+    def _give_to_torch(self, result: Array) -> Array:
         import torch
 
-        if self.on_gpu:
+        if not self.on_gpu:
+            if result.dtype == BFLOAT16:
+                return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+            return torch.from_numpy(result)
+        owner = self.tensors.get(result.data.mem.ptr) if result.size else None
+        if owner is None:
             return torch.from_dlpack(result)
-        if result.dtype == BFLOAT16:
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(result)
+        # Over DLPack, PyTorch would not know its own memory, which record_stream and CUDA graphs rely on.
+        offset, *strides = (
+            step // result.itemsize for step in (result.data.ptr - owner.data_ptr(), *result.strides)
+        )
+        tensor = owner.new_empty(0, dtype=getattr(torch, result.dtype.name))
+        return tensor.set_(owner.untyped_storage(), offset, result.shape, strides)
 
 
 @contextmanager
@@ -74,9 +91,9 @@ def borrow(**named: Array) -> Iterator[Call]:
         yield Call(tuple(_view_on_host(name, value) for name, value in named.items()), np, False, like)
         return
     cupy = _import_cupy(next(iter(given)))
-    with _caller_context(cupy, device, given.values()):
+    with _caller_context(cupy, device, given.values()) as tensors:
         arrays = tuple(_view_on_gpu(cupy, name, value) for name, value in named.items())
-        yield Call(arrays, cupy, True, like)
+        yield Call(arrays, cupy, True, like, tensors)
         if not all(is_cupy_array(value) or is_torch_array(value) for value in given.values()):
             # This producer frees memory in the order of a stream that we cannot see.
             cupy.cuda.get_current_stream().synchronize()
@@ -202,10 +219,6 @@ def _addresses(array: Array) -> np.ndarray:
     )
 
 
-def _jax_device(array: Array) -> Any:
-    return next(iter(array.devices()))
-
-
 def _prepare_output(out: Array) -> None:
     if is_jax_array(out) or isinstance(out, list | tuple):
         raise TypeError(
@@ -261,23 +274,44 @@ def _view_on_gpu(cupy: ModuleType, name: str, value: Array) -> Array:
 
 
 @contextmanager
-def _caller_context(cupy: ModuleType, device: int, values: Collection[Array]) -> Iterator[None]:
+def _caller_context(
+    cupy: ModuleType, device: int, values: Collection[Array]
+) -> Iterator[Mapping[int, Array]]:
+    """Make the caller's device, stream and allocator CuPy's, and yield ``Call.tensors``."""
+    tensors: WeakValueDictionary[int, Array] = WeakValueDictionary()
     with ExitStack() as stack:
         stack.enter_context(cupy.cuda.Device(device))
-        if any(is_torch_array(value) for value in values):
+        if any(map(is_torch_array, values)):
             import torch
 
             def allocate(size: int) -> Any:
                 owner = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device))
+                tensors[owner.data_ptr()] = owner
                 return cupy.cuda.MemoryPointer(
                     cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner, device), 0
                 )
 
             stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)))
+            own = cupy.cuda.get_current_stream()
+            stream = stack.enter_context(cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)))
+            if any(map(is_cupy_array, values)):
+                stack.enter_context(_ordered_within(own, stream))
             # A second memory pool would compete with PyTorch's, and CUDA graphs would not own its memory.
             stack.enter_context(cupy.cuda.using_allocator(allocate))
+        yield tensors
+
+
+@contextmanager
+def _ordered_within(outer: Any, inner: Any) -> Iterator[None]:
+    """Order the work on one stream after what another holds now, and before what it gets later."""
+    if outer.ptr == inner.ptr:
         yield
+        return
+    inner.wait_event(outer.record())
+    try:
+        yield
+    finally:
+        outer.wait_event(inner.record())
 
 
 class _TensorHead(ctypes.Structure):

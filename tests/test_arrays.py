@@ -12,6 +12,7 @@ import torch
 
 import nmsparse as nm
 from nmsparse import _arrays
+from nmsparse._cpu import threads
 from tests import devices
 from tests.mask_cases import weights
 
@@ -225,6 +226,44 @@ def test_a_cuda_array_without_a_driver_says_what_to_install():
         pytest.skip("needs a machine without a GPU")
     with pytest.raises(RuntimeError, match=r"w is in CUDA memory.*install an NVIDIA driver"):
         nm.transposable_mask(OnDevice(2), 2, 4)
+
+
+def test_a_result_in_pytorchs_memory_comes_back_on_the_same_storage():
+    owner = torch.arange(24, dtype=torch.bfloat16).view(torch.uint8)
+    pointer = types.SimpleNamespace(ptr=owner.data_ptr() + 4, mem=types.SimpleNamespace(ptr=owner.data_ptr()))
+    result = types.SimpleNamespace(
+        data=pointer, shape=(2, 3), strides=(2, 8), itemsize=2, size=6, dtype=_arrays.bfloat16()
+    )
+    tensor = _arrays.Call((), np, True, owner, {owner.data_ptr(): owner}).give(result)
+    assert tensor.tolist() == [[2, 6, 10], [3, 7, 11]]
+    assert tensor.untyped_storage() is owner.untyped_storage()
+
+
+def test_jax_gets_its_own_copy_of_a_result_in_cupys_memory():
+    result = threads.aligned_zeros((64,), np.dtype("f4"))  # Aligned, so that JAX could share it.
+    given = _arrays.Call((), np, True, as_jax(W, "float32")).give(result)
+    result[:] = 1
+    assert not given.any()
+
+
+def test_two_frameworks_streams_wait_for_each_other():
+    events = []
+
+    def stream(ptr):
+        return types.SimpleNamespace(
+            ptr=ptr, record=lambda: ptr, wait_event=lambda other: events.append(f"{ptr} after {other}")
+        )
+
+    for inner in 1, 2:
+        with _arrays._ordered_within(stream(1), stream(inner)):
+            events.append("launch")
+    assert events == ["launch", "2 after 1", "launch", "1 after 2"]
+
+
+@pytest.mark.gpu
+def test_a_result_belongs_to_pytorchs_allocator():
+    mask = nm.transposable_mask(as_torch(W, "float32", "cuda"), 2, 4)
+    assert torch._C._has_Standard_Deleter(mask.untyped_storage()._cdata)
 
 
 def test_an_unknown_producers_device_is_current_and_its_memory_outlives_the_kernels(monkeypatch):

@@ -1,6 +1,7 @@
 """The package as users get it: installed, imported, and described."""
 
 import ast
+import configparser
 import doctest
 import importlib
 import inspect
@@ -78,6 +79,14 @@ def test_a_wheel_from_the_source_archive_is_whole_and_runs_outside_the_checkout(
     assert "All 3 checks" in run(
         site / "bin/nmsparse", "validate", "--device=cpu", "--only=apply_mask", **outside
     )
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
+def test_the_cuda_extras_bring_what_cupys_linear_algebra_loads(extra):
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    parts = re.search(r"cuda-toolkit\[(.*)\]", settings["options.extras_require"][extra])[1].split(",")
+    assert {"nvrtc", "cublas", "cusolver", "cusparse", "nvjitlink"} <= set(parts)
 
 
 def imported_names(folder):
