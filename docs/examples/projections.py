@@ -33,12 +33,11 @@ class Arm:
 
     monarch: tuple[str, ...] = ()
     layer: type[MonarchLinear] = MonarchLinear
-    blocks: int | None = None
     warm_steps: int = 0
 
     def projection(self, name: str, in_features: int, out_features: int) -> nn.Module:
         if name in self.monarch:
-            return self.layer(in_features, out_features, bias=False, blocks=self.blocks)
+            return self.layer(in_features, out_features, bias=False)
         dense = nn.Linear(in_features, out_features, bias=False)
         # The rule of a Monarch factor, applied to one block, so that no arm starts at a better scale.
         nn.init.normal_(dense.weight, std=math.sqrt(min(in_features, out_features)) / in_features)
@@ -56,8 +55,6 @@ ARMS = {
     "dense": Arm(),
     "monarch": Arm(QKV),
     "monarch-warm": Arm(QKV, warm_steps=WARM_START_STEPS),
-    "monarch-4-blocks": Arm(QKV, blocks=4),
     "monarch-all": Arm(ALL),
-    "monarch-all-4-blocks": Arm(ALL, blocks=4),
     "monarch-all-bmm": Arm(ALL, BmmMonarchLinear),
 }
