@@ -1,11 +1,14 @@
 """Structured sparsity for training and inference: transposable N:M masks and Kronecker-sparse products."""
 
-import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
+from ._lazy import on_request
 from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
 from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
-from .pruning import prune_layer, prune_model
+from .pruning import prune_layer
+
+if TYPE_CHECKING:
+    from ._models.in_place import prune_model
 
 __version__ = "0.1.0"
 
@@ -26,10 +29,10 @@ __all__ = [
     "tsenor_plan",
 ]
 
-_ON_REQUEST = ("jax", "reference", "torch")
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name in _ON_REQUEST:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = on_request(
+    __name__,
+    {
+        "prune_model": "nmsparse._models.in_place:prune_model",
+        **{name: f"nmsparse.{name}" for name in ("jax", "reference", "torch")},
+    },
+)

@@ -15,8 +15,8 @@ from docs.examples.chunkwise import chunkwise_gla, chunkwise_ssd, recurrence
 from docs.examples.experiment import IGNORED
 from docs.examples.projections import ARMS
 from nmsparse import reference
-from tests.test_torch_ks import output_and_gradients, seed  # noqa: F401
 from tests.tiny_models import make_model, make_text, save_model
+from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
 
 
 def sequences(chunkwise, length, dtype):

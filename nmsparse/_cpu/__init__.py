@@ -1,11 +1,11 @@
 """Numba kernels for host memory. ``nmsparse._cuda`` has the same functions with the same signatures."""
 
-from .exact import exact_mask
-from .greedy import greedy_mask
-from .ks import ks_matmul, ks_matmul_grad
-from .nm import nm_mask
-from .pattern import apply_mask, is_transposable
-from .tsenor import tsenor_mask, tsenor_plan
+from .ks.product import ks_matmul, ks_matmul_grad
+from .masks.exact import exact_mask
+from .masks.greedy import greedy_mask
+from .masks.nm import nm_mask
+from .masks.pattern import apply_mask, is_transposable
+from .masks.tsenor import tsenor_mask, tsenor_plan
 
 __all__ = [
     "apply_mask",

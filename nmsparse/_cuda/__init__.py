@@ -1,11 +1,11 @@
 """Launchers for the kernels in ``kernels_cu``. ``nmsparse._cpu`` has the same functions."""
 
-from .exact import exact_mask
-from .greedy import greedy_mask
-from .ks_chain import ks_matmul, ks_matmul_grad
-from .nm import nm_mask
-from .pattern import apply_mask, is_transposable
-from .tsenor import tsenor_mask, tsenor_plan
+from .ks.ks_chain import ks_matmul, ks_matmul_grad
+from .masks.exact import exact_mask
+from .masks.greedy import greedy_mask
+from .masks.nm import nm_mask
+from .masks.pattern import apply_mask, is_transposable
+from .masks.tsenor import tsenor_mask, tsenor_plan
 
 __all__ = [
     "apply_mask",

@@ -14,15 +14,15 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .. import _arrays
+from .._models.causal_lm import linear_layers, perplexity, prune_blocks
+from .._models.replay import choose_device
+from .._models.text import read_text
+from .._models.windows import calibration_windows, evaluation_windows
 from ..pruning import prune_layer
-from ..pruning.blocks import choose_device
-from ..pruning.causal_lm import linear_layers, perplexity, prune_blocks
-from ..pruning.windows import calibration_windows, evaluation_windows
 from .plan import Plan
 from .rewrite import Pruner
 from .shards import Shard, Tensor, open_shard
 from .source import CONFIG, Checkpoint, read_json
-from .text import read_text
 
 _LOCAL_AND_SAFE = {"local_files_only": True, "trust_remote_code": False}
 _TORCH_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..pruning.selection import NameFilter, is_expert
+from .._selection import NameFilter, is_expert
 from .shards import FLOAT_DTYPES, Tensor
 from .source import Checkpoint
 

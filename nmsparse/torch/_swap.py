@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..pruning.selection import NameFilter
+from .._selection import NameFilter
 from ._dense import check_model, is_conv1d, take_over
 
 

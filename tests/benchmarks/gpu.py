@@ -33,7 +33,7 @@ def plan(out, rehearse):
     validate = [*python, "-m", "nmsparse", "validate", device, *["--only=nm_mask"] * rehearse]
     workers = ["-n", "8"] if importlib.util.find_spec("xdist") and not rehearse else []
     # Modules with no GPU test may import packages that the machine lacks.
-    modules = [path for path in sorted(ROOT.glob("tests/test_*.py")) if uses_gpu(path)]
+    modules = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if uses_gpu(path)]
     steps = [
         Step("validate", 3, validate),
         Step(

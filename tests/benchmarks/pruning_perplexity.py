@@ -17,9 +17,9 @@ from unittest import mock
 import transformers
 
 import nmsparse as nm
-from nmsparse.pruning.blocks import choose_device
-from nmsparse.pruning.causal_lm import linear_layers, perplexity
-from nmsparse.pruning.windows import evaluation_windows
+from nmsparse._models.causal_lm import linear_layers, perplexity
+from nmsparse._models.replay import choose_device
+from nmsparse._models.windows import evaluation_windows
 
 
 def published_wanda_scores(xp, w, gram):

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from nmsparse import _arrays
-from nmsparse._cuda import ks_forward, ks_tiling
+from nmsparse._cuda.ks import ks_forward, ks_tiling
 from tests.benchmarks.kronecker import MONARCH, PAPER_BATCH, assert_close, by_einsum, operands
 
 PATTERNS = [*MONARCH, (4, 128, 128, 4), (1, 768, 192, 2)]

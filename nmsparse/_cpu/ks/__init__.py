@@ -1,0 +1,1 @@
+"""Kronecker-sparse products and their gradients."""

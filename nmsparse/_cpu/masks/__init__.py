@@ -1,0 +1,1 @@
+"""The mask solvers, and applying and checking a pattern."""

@@ -1,0 +1,177 @@
+"""What the block solvers share: the loop over strips, and groups of blocks laid out one to a lane.
+
+``width`` is m rounded up to a power of two, known at compile time; n and m are not. A *tile* holds one
+vector for each cell of a width × width block. ``kept`` holds one byte for each, a bit for each lane.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import float32, int32, int64, uint8
+
+from ..jit import helper, inline, kernel
+from ..networks import LANES, deinterleave, interleave, middle_pair, sort_line
+from ..simd import Static, load, maximum, pointer, size, splat, store, view, where
+from ..strided import NONE_FOUND, describe, first_found, matrices
+from ..threads import run_in_parts, scratch
+from .strips import STRIP_COLUMNS, STRIP_STRIDE, load_strip, store_strip
+
+LOWEST = -(2**31)
+"""Below every score: what the cells between m and ``width`` hold."""
+
+TILES = 6
+"""The tiles in a solver's workspace."""
+
+
+class Settings(NamedTuple):
+    """The settings of one call."""
+
+    n: int
+    m: int
+    tau: float
+    iterations: int
+
+
+def block_kernel(solve_group: Any) -> Callable[..., int]:
+    """A kernel that calls ``solve_group(out, strip, settings, width, work)`` for each group of blocks."""
+
+    def solve_range(
+        w: Any,
+        out: Any,
+        n: int,
+        m: int,
+        tau: float,
+        iterations: int,
+        width: Any,
+        memory: Any,
+        start: int,
+        stop: int,
+    ) -> int:
+        source, target, settings = matrices(w), matrices(out), Settings(n, m, tau, iterations)
+        staging = int64(memory.ctypes.data)
+        strip = pointer(staging + m * STRIP_STRIDE * 8, float32)
+        result = pointer(strip + m * STRIP_STRIDE, uint8)
+        work = pointer(strip + 2 * m * STRIP_STRIDE, int32)
+        first, step = NONE_FOUND, STRIP_COLUMNS // (m * LANES) * LANES
+        for block in range(start, stop, step):
+            end = min(block + step, stop)
+            first = min(first, load_strip(strip, staging, source, m, block, end))
+            for column in range(0, (end - block) * m, LANES * m):
+                solve_group(result + column * target.itemsize, strip + column, settings, width, work)
+            store_strip(target, result, m, block, end)
+        return first
+
+    solve_range.__qualname__ = f"{solve_group.__name__}_range"
+    return kernel(solve_range)
+
+
+def solve_blocks(
+    solve_range: Callable[..., int],
+    w: np.ndarray,
+    out: np.ndarray,
+    settings: Settings,
+    cycles_per_cell: float,
+    static: int | None = None,
+) -> int | None:
+    """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
+    m = settings.m
+    width = max(4, 1 << (m - 1).bit_length())
+    blocks = w.shape[0] * -(-w.shape[1] // m) * -(-w.shape[2] // m)
+    arguments = describe(w), describe(out), *settings, Static(static or width)
+    scratch_bytes = 16 * m * STRIP_STRIDE + TILES * width * width * LANES * 4
+
+    def solve_groups(start: int, stop: int) -> int:
+        return solve_range(*arguments, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks))
+
+    return first_found(run_in_parts(solve_groups, -(-blocks // LANES), blocks * m * m * cycles_per_cell))
+
+
+@inline
+def get(vectors: Any, index: int) -> Any:
+    """The vector at ``index`` of a line or a tile."""
+    return load(vectors + index * LANES, LANES)
+
+
+@inline
+def put(vectors: Any, index: int, value: Any) -> None:
+    """Set the vector at ``index`` of a line or a tile."""
+    store(vectors + index * LANES, value)
+
+
+@inline
+def tile(work: Any, index: int, width: Any) -> Any:
+    """One of the workspace's tiles."""
+    return work + index * size(width) * size(width) * LANES
+
+
+@inline
+def scale_to(ceiling: float, top: Any) -> tuple[Any, Any]:
+    """Two factors that take ``top`` to ``ceiling``; a single one could overflow or be subnormal."""
+    first = where(top > 2.0**40, 2.0**-64, where(top < 2.0**-40, 2.0**64, splat(1, float32, LANES)))
+    return first, ceiling / where(top > 0, top * first, 1)
+
+
+@helper
+def load_scores(scores: Any, strip: Any, m: int, width: Any, ceiling: float) -> Any:
+    """Fill a tile from a strip, with each block scaled to a maximum of ``ceiling``; return their sums."""
+    top = splat(0, int32, LANES)
+    for i in range(m):
+        row = scores + i * size(width) * LANES
+        for j in range(0, size(width), 4):
+            interleave(row + j * LANES, strip + i * STRIP_STRIDE + j, m)
+        for j in range(m, size(width)):
+            put(row, j, splat(0, float32, LANES))
+        for j in range(size(width)):
+            top = maximum(top, view(get(row, j), int32))
+
+    first, second = scale_to(ceiling, view(top, float32))
+    total = splat(0, float32, LANES)
+    for i in range(m):
+        row, row_total = scores + i * size(width) * LANES, splat(0, float32, LANES)
+        for j in range(size(width)):
+            score = get(row, j) * first * second
+            put(row, j, score)
+            row_total += score
+        total += row_total
+    return total
+
+
+@helper
+def pad_with_lowest(keys: Any, m: int, width: Any) -> None:
+    """Make the cells beyond m lose every comparison."""
+    if m < size(width):
+        for i in range(size(width)):
+            for j in range(m if i < m else 0, size(width)):
+                put(keys, i * size(width) + j, splat(LOWEST, int32, LANES))
+
+
+@inline
+def cut(line: Any, spare: Any, n: int, width: Any) -> tuple[Any, Any]:
+    """A line's n-th and (n+1)-th largest. Only ``spare`` is indexed by n, so the line stays in registers."""
+    if 2 * n == size(width):
+        return middle_pair(line, width)
+    sort_line(spare, line, width)
+    return get(spare, n - 1), get(spare, n)
+
+
+@helper
+def separate_blocks(blocks: Any, source: Any, m: int, width: Any) -> None:
+    """Rewrite a tile as one row-major block after another, for steps that differ from block to block."""
+    for cell in range(0, m * size(width), 4):
+        deinterleave(blocks + cell, size(width) * size(width), source + cell * LANES)
+
+
+@inline
+def kept_row(kept: Any, lane: int, i: int, width: Any) -> Any:
+    """Which cells of one block's row are kept."""
+    return (load(kept + i * size(width), width) & (1 << lane)) != 0
+
+
+@helper
+def store_mask(out: Any, kept: Any, m: int, width: Any) -> None:
+    """Write a group's masks to a strip of bytes. Each block overwrites its left neighbour's padding."""
+    for i in range(m):
+        row = load(kept + i * size(width), width)
+        for lane in range(LANES):
+            store(out + i * STRIP_STRIDE + lane * m, (row >> lane) & 1)

@@ -1,0 +1,171 @@
+"""Moving runs of M×M blocks between a strided matrix and a strip that stays in cache.
+
+Blocks are numbered row by row through the whole batch. A strip holds consecutive blocks side by side:
+row i of block b starts at ``i * STRIP_STRIDE + b * m``. The solvers see only strips of float32
+magnitudes, so they are compiled once for all dtypes and layouts.
+"""
+
+import math
+from typing import Any
+
+from numba import float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+
+from ..formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED, from_bfloat16, from_float16
+from ..jit import helper, inline
+from ..networks import LANES
+from ..simd import bits, clear, convert, copy_bytes, load, maximum, pointer, splat, store, view
+from ..strided import NONE_FOUND, Matrices, address_of, gather
+
+STRIP_COLUMNS = 1024
+# The slack takes whole-vector accesses at a strip's end, and keeps its rows in different cache sets.
+STRIP_STRIDE = STRIP_COLUMNS + 80
+
+# Bit patterns of float32. Magnitudes order like their bits, with NaN above infinity.
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+# A float64 below this would lose digits in float32.
+_SMALLEST_PLAIN = 2.0**-120
+
+
+@inline
+def _segment(w: Matrices, m: int, block: int, stop: int) -> tuple[int, int, int, int, int, int]:
+    """The run of blocks from ``block`` to ``stop`` or the end of its row: its length, place and extent."""
+    across, down = (w.columns + m - 1) // m, (w.rows + m - 1) // m
+    band = block // across
+    matrix = band // down
+    row, column = (band - matrix * down) * m, (block - band * across) * m
+    blocks = min(stop, (band + 1) * across) - block
+    return blocks, matrix, row, column, min(m, w.rows - row), min(blocks * m, w.columns - column)
+
+
+@inline
+def _put(target: Any, values: Any, top: Any) -> Any:
+    magnitudes = view(values, int32) & _MAGNITUDE
+    store(target, view(magnitudes, float32))
+    return maximum(top, magnitudes)
+
+
+@inline
+def _read_integers(at: int, signed: bool, itemsize: int) -> Any:
+    if itemsize == 1:
+        return (
+            convert(load(pointer(at, int8), 8), float32)
+            if signed
+            else convert(load(pointer(at, uint8), 8), float32)
+        )
+    if itemsize == 2:
+        return (
+            convert(load(pointer(at, int16), 8), float32)
+            if signed
+            else convert(load(pointer(at, uint16), 8), float32)
+        )
+    if itemsize == 4:
+        return (
+            convert(load(pointer(at, int32), 8), float32)
+            if signed
+            else convert(load(pointer(at, uint32), 8), float32)
+        )
+    return (
+        convert(load(pointer(at, int64), 8), float32)
+        if signed
+        else convert(load(pointer(at, uint64), 8), float32)
+    )
+
+
+@helper
+def _convert_row(target: Any, at: int, count: int, format: int, itemsize: int) -> bool:
+    """Write the magnitudes of ``count`` contiguous entries, 8 at a time; true if float32 holds them all."""
+    top, underflows = splat(0, int32, 8), 0
+    if format == FLOAT32:
+        for k in range(0, count, 8):
+            top = _put(target + k, load(pointer(at, float32) + k, 8), top)
+    elif format == BFLOAT16:
+        for k in range(0, count, 8):
+            top = _put(target + k, from_bfloat16(load(pointer(at, uint16) + k, 8)), top)
+    elif format == FLOAT16:
+        for k in range(0, count, 8):
+            top = _put(target + k, from_float16(load(pointer(at, uint16) + k, 8)), top)
+    elif format == FLOAT64:
+        for k in range(0, count, 8):
+            wide = load(pointer(at, float64) + k, 8)
+            underflows |= bits((wide != 0) & (wide < _SMALLEST_PLAIN) & (wide > -_SMALLEST_PLAIN))
+            top = _put(target + k, convert(wide, float32), top)
+    else:
+        for k in range(0, count, 8):
+            top = _put(target + k, _read_integers(at + k * itemsize, format == SIGNED, itemsize), top)
+    return (underflows | bits(top >= _INFINITY)) == 0
+
+
+@helper
+def _repair_block(target: Any, at: int, stride: int, height: int, length: int, wide: bool) -> tuple[int, int]:
+    """Zero a block's non-finite scores and return the first one's place; scale float64 into range."""
+    found_row, found_column, exponent = -1, -1, 0
+    if wide:
+        top = 0.0
+        for i in range(height):
+            for j in range(length):
+                value = abs(pointer(at + i * stride, float64)[j])
+                top = value if top < value < math.inf else top
+        exponent = math.frexp(top)[1]
+    for i in range(height):
+        for j in range(length):
+            cell = target + i * STRIP_STRIDE + j
+            if wide:
+                cell[0] = math.ldexp(abs(pointer(at + i * stride, float64)[j]), -exponent)
+            if not cell[0] < math.inf:
+                cell[0] = 0
+                if found_row < 0:
+                    found_row, found_column = i, j
+    return found_row, found_column
+
+
+@helper
+def load_strip(strip: Any, staging: int, w: Matrices, m: int, start: int, stop: int) -> int:
+    """Fill a strip with the magnitudes of blocks ``start`` to ``stop``, padded with zeros to whole groups.
+
+    ``staging`` is the address of a second strip with 8-byte entries. NaN and infinity count as zero; the
+    flat index of the first one is returned.
+    """
+    first, block = NONE_FOUND, start
+    while block < stop:
+        blocks, matrix, row, column, height, length = _segment(w, m, block, stop)
+        target = strip + (block - start) * m
+        at, stride = address_of(w, matrix, row, column), w.row_stride
+        if w.column_stride != w.itemsize or length % 8:
+            source = at, stride, w.column_stride
+            at, stride = staging, STRIP_STRIDE * 8
+            gather((at, stride, w.itemsize), source, height, length, w.itemsize)
+            for i in range(height):
+                store(pointer(at + i * stride + length * w.itemsize, uint8), splat(0, uint8, 64))
+
+        plain = True
+        for i in range(height):
+            plain &= _convert_row(target + i * STRIP_STRIDE, at + i * stride, length, w.format, w.itemsize)
+        if not plain:
+            for j in range(0, length, m):
+                i, k = _repair_block(
+                    target + j, at + j * 8, stride, height, min(m, length - j), w.format == FLOAT64
+                )
+                if i >= 0:
+                    first = min(first, (matrix * w.rows + row + i) * w.columns + column + j + k)
+
+        block += blocks
+        padded = (blocks + (start - stop) % LANES if block == stop else blocks) * m
+        if height < m or length < padded:
+            for i in range(m):
+                filled = length if i < height else 0
+                clear(target + i * STRIP_STRIDE + filled, padded - filled)
+    return first
+
+
+@helper
+def store_strip(out: Matrices, strip: Any, m: int, start: int, stop: int) -> None:
+    """Copy blocks ``start`` to ``stop`` from a strip, given as bytes, to a contiguous array."""
+    block = start
+    while block < stop:
+        blocks, matrix, row, column, height, length = _segment(out, m, block, stop)
+        for i in range(height):
+            source = strip + (i * STRIP_STRIDE + (block - start) * m) * out.itemsize
+            copy_bytes(
+                pointer(address_of(out, matrix, row + i, column), uint8), source, length * out.itemsize
+            )
+        block += blocks

@@ -1,0 +1,1 @@
+"""Launchers of the Kronecker-sparse kernels."""

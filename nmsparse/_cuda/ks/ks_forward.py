@@ -1,0 +1,78 @@
+"""Launcher of ks_forward.cu: one factor, in tiles."""
+
+import functools
+
+import numpy as np
+
+from .. import runtime
+from ..runtime import Array, ceil_div
+from . import ks_tiling
+from .ks_operands import PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout, schedule
+from .ks_tiling import Tiling
+
+BLOCKS_PER_MULTIPROCESSOR = 8  # with resident weights: enough to even out the tail, few enough to reuse them
+MAX_STEPS = 1 << 20  # keeps a block's row and step counts within 32 bits
+MAX_GATHERED_WEIGHTS = 64 * 64
+
+
+def multiply(x: Array, w: Array, y: Array, tiling: Tiling | None = None) -> None:
+    """Overwrite y with x Kᵀ. A ``tiling`` overrides the rule's choice, for tuning."""
+    x_layout, y_layout = layout(x), layout(y)
+    batch_inner = x_layout.batch_inner and y_layout.batch_inner
+    _, b, c, d = w.shape
+    if batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS:
+        # A block wants one lane, which is every d-th weight. The copy lives for this call only.
+        w = runtime.contiguous_copy(w.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+    _plan(x_layout, layout(w), y_layout, batch_inner, runtime.limits(), tiling).launch(x, w, y)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: runtime.Limits, tiling: Tiling | None
+) -> Launch:
+    _, b, c, d = w.shape
+    lanes = ks_tiling.tile_lanes(w.dtype, d, batch_inner)
+    tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, lanes)
+    for plan in (_plan_with(each, x, w, y, batch_inner, limits) for each in tilings):
+        if plan.shared <= limits.shared_per_block:
+            return plan
+    raise ValueError(
+        f"no tiling of pattern {w.shape} fits in {limits.shared_per_block} bytes of shared memory"
+    )
+
+
+def _plan_with(
+    tiling: Tiling, x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: runtime.Limits
+) -> Launch:
+    a, b, c, d = w.shape
+    rows, columns, lanes, depth, stages, resident = tiling
+    x_tile = Tile(w.dtype, rows, depth, lanes, batch_inner)
+    w_tile = Tile(w.dtype, columns, depth, lanes, abs(w.strides[1]) < abs(w.strides[2]))
+    y_tile = Tile(w.dtype, rows, columns, lanes, batch_inner)
+    part = ks_tiling.part(w.dtype, rows, columns, lanes)
+    threads = block_threads(part.threads, x_tile, w_tile, y_tile)
+
+    row_tiles, column_tiles, depth_tiles = (
+        ceil_div(x.shape[0], rows),
+        ceil_div(b, columns),
+        ceil_div(c, depth),
+    )
+    if resident:
+        shared = stages * x_tile.bytes + depth_tiles * w_tile.bytes + y_tile.bytes
+        tiles = a * ceil_div(d, lanes) * column_tiles * row_tiles
+        tiles_per_block = ceil_div(tiles, BLOCKS_PER_MULTIPROCESSOR * limits.multiprocessors)
+        runs = ceil_div(row_tiles, min(tiles_per_block, ceil_div(MAX_STEPS, depth_tiles)))
+    else:
+        shared = max(stages * (x_tile.bytes + w_tile.bytes), y_tile.bytes)
+        runs = row_tiles
+    order, blocks = schedule(a, d, lanes, runs, column_tiles)
+
+    types = map(str, (x_tile, w_tile, y_tile, part))
+    views = (
+        x_tile.view(Stack.of_activations(x, a, d)),
+        w_tile.view(Stack.of_weights(w)),
+        y_tile.view(Stack.of_activations(y, a, d)),
+    )
+    scalars = order, np.int32(ceil_div(row_tiles, runs) * rows), np.bool_(resident)
+    kernel = runtime.kernel("ks_forward.cu", "ks_forward", *types, threads, stages)
+    return Launch(kernel, blocks, threads, shared, views, scalars)

@@ -1,0 +1,81 @@
+"""Launcher of ks_grad.cu: partial sums of one factor's dw, and its dx, in tiles."""
+
+import functools
+import itertools
+
+import numpy as np
+
+from .. import runtime
+from ..runtime import Array, ceil_div
+from . import ks_forward, ks_sum, ks_tiling
+from .ks_operands import NO_VIEW, PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout, schedule
+from .ks_tiling import Tiling
+
+MAX_WAVES = 4
+SPLIT_COST_ROWS = 256  # to start a block and store its sums takes about as long as this many rows
+
+
+def gradients(x: Array, w: Array, dy: Array, dx: Array | None, tiling: Tiling | None = None) -> Array:
+    """Return partial sums of dw, and overwrite dx if given. A ``tiling`` overrides the rule's choice."""
+    dx_layout = None if dx is None else layout(dx)
+    plan, splits, fused = _plan(layout(x), layout(w), layout(dy), dx_layout, runtime.limits(), tiling)
+    partials = ks_sum.empty_partials(splits, w)
+    plan.launch(x, dy, w, dx if fused else None, partials)
+    if dx is not None and not fused:
+        ks_forward.multiply(dy, w.transpose(0, 2, 1, 3), dx)
+    return partials
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    x: Layout, w: Layout, dy: Layout, dx: Layout | None, limits: runtime.Limits, tiling: Tiling | None
+) -> tuple[Launch, int, bool]:
+    _, b, c, d = w.shape
+    batch_inner = x.batch_inner and dy.batch_inner
+    shape = w.dtype, b, c, ks_tiling.tile_lanes(w.dtype, d, batch_inner)
+    tilings = itertools.chain(ks_tiling.both_grads(*shape) if dx else (), ks_tiling.weight_grad(*shape))
+    for each in [tiling] if tiling else tilings:
+        plan, splits = _plan_with(each, x, w, dy, dx if each.resident else None, batch_inner)
+        if plan.shared <= limits.shared_per_block:
+            return plan, splits, each.resident
+    raise ValueError(
+        f"no tiling of pattern {w.shape} fits in {limits.shared_per_block} bytes of shared memory"
+    )
+
+
+def _plan_with(
+    tiling: Tiling, x: Layout, w: Layout, dy: Layout, dx: Layout | None, batch_inner: bool
+) -> tuple[Launch, int]:
+    a, b, c, d = w.shape
+    rows, columns, lanes, depth, stages, _ = tiling
+    x_tile = Tile(w.dtype, depth, columns, lanes, batch_inner)
+    dy_tile = Tile(w.dtype, depth, rows, lanes, batch_inner)
+    w_tile = Tile(w.dtype, rows, columns, lanes)
+    dw_part = ks_tiling.part(w.dtype, rows, columns, lanes)
+    dx_part = ks_tiling.part(w.dtype, depth, columns, lanes) if dx else None
+    threads = block_threads(max(dw_part.threads, dx_part.threads if dx_part else 0), x_tile, dy_tile, w_tile)
+    shared = stages * (x_tile.bytes + dy_tile.bytes) + (w_tile.bytes + x_tile.bytes if dx else 0)
+
+    order, blocks = schedule(a, d, lanes, ceil_div(b, rows), ceil_div(c, columns))
+    batch = x.shape[0]
+    rows_per_split = ceil_div(batch, _best_splits(batch, blocks, threads) * depth) * depth
+    splits = ceil_div(batch, rows_per_split)
+
+    types = map(str, (x_tile, dy_tile, dw_part, dx_part or "void"))
+    views = (
+        x_tile.view(Stack.of_activations(x, a, d)),
+        dy_tile.view(Stack.of_activations(dy, a, d)),
+        w_tile.view(Stack.of_weights(w)),
+        x_tile.view(Stack.of_activations(dx, a, d)) if dx else NO_VIEW,
+        Stack.contiguous(a, b, c, d).view(),
+    )
+    scalars = np.int64(a * b * c * d), order, np.int64(rows_per_split)
+    kernel = runtime.kernel("ks_grad.cu", "ks_grad", *types, threads, stages)
+    return Launch(kernel, (blocks, splits), threads, shared, views, scalars), splits
+
+
+def _best_splits(batch: int, blocks: int, threads: int) -> int:
+    """Split the batch so that the blocks come in nearly full waves."""
+    wave = ks_sum.WAVE_THREADS // max(threads, 2 * runtime.WARP)
+    most = max(min(MAX_WAVES * wave // blocks, batch // SPLIT_COST_ROWS), 1)
+    return min(range(1, most + 1), key=lambda n: ceil_div(blocks * n, wave) * (batch / n + SPLIT_COST_ROWS))

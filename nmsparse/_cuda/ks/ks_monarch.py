@@ -1,0 +1,73 @@
+"""Launcher of ks_monarch.cu: both factors of a Monarch matrix at once, where that moves fewer bytes."""
+
+import functools
+
+from .. import runtime
+from ..runtime import Array, ceil_div
+from . import ks_tiling
+from .ks_operands import PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout
+
+LANES = 16
+ROWS = (64, 32, 16)
+MAX_SUMS = 16_384
+MAX_RIGHT_STAGES, LEFT_STAGES = 8, 2
+L2_SPEEDUP = 1.6  # over DRAM; a cautious figure
+
+
+def try_multiply(x: Array, left: Array, right: Array, y: Array) -> bool:
+    """Overwrite y with x (left right)ᵀ and return True, or return False if two launches are better."""
+    plan = _plan(layout(x), layout(left), layout(right), layout(y), runtime.limits())
+    if plan:
+        plan.launch(x, right, left, y)
+    return plan is not None
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(x: Layout, left: Layout, right: Layout, y: Layout, limits: runtime.Limits) -> Launch | None:
+    p, q, c, _ = right.shape
+    b = left.shape[1]
+    is_monarch = left.shape == (1, b, p, q) and right.shape[3] == 1
+    # Without tensor cores these small products are bound by arithmetic, and bytes saved gain nothing.
+    if not is_monarch or x.dtype.itemsize != 2 or x.batch_inner or y.batch_inner:
+        return None
+    if not all(ks_tiling.SIDES[0] // 2 < size <= ks_tiling.SIDES[-1] for size in (b, c, p, q)):
+        return None
+    for rows in ROWS:
+        plan = _plan_with(rows, x, left, right, y, limits)
+        if plan and _saves_time(rows, b, c, p, q):
+            return plan
+    return None
+
+
+def _saves_time(rows: int, b: int, c: int, p: int, q: int) -> bool:
+    """Compare elements moved for each row of the batch: all through L2 if fused, else all through DRAM."""
+    ends = p * c + b * q
+    return (ends + p * q * (b + c) / rows) / L2_SPEEDUP < ends + 2 * p * q
+
+
+def _plan_with(
+    rows: int, x: Layout, left: Layout, right: Layout, y: Layout, limits: runtime.Limits
+) -> Launch | None:
+    dtype, (groups, lanes, _, _) = x.dtype, right.shape
+    b, p, q, c = map(ks_tiling.side, (left.shape[1], *right.shape[:3]))
+    x_tile, right_tile = Tile(dtype, rows, c, 1), Tile(dtype, q, c, 1)
+    z_tile, left_tile, y_tile = (Tile(dtype, *shape, LANES) for shape in [(rows, p), (b, p), (rows, b)])
+
+    z_bytes = q // LANES * max(z_tile.bytes, y_tile.bytes)
+    step_bytes, left_bytes = x_tile.bytes + right_tile.bytes, LEFT_STAGES * left_tile.bytes
+    right_stages = min((limits.shared_per_block - z_bytes) // step_bytes, MAX_RIGHT_STAGES)
+    if rows * b * LANES > MAX_SUMS or right_stages < 3 or z_bytes + left_bytes > limits.shared_per_block:
+        return None
+
+    right_part, left_part = ks_tiling.part(dtype, rows, q, 1), ks_tiling.part(dtype, rows, b, LANES)
+    threads = block_threads(max(right_part.threads, left_part.threads), x_tile, left_tile, y_tile)
+    types = map(str, (x_tile, right_tile, right_part, left_tile, left_part))
+    views = (
+        x_tile.view(Stack.of_activations(x, groups, 1)),
+        right_tile.view(Stack.of_weights(right)),
+        left_tile.view(Stack.of_weights(left)),
+        y_tile.view(Stack.of_activations(y, 1, lanes)),
+    )
+    kernel = runtime.kernel("ks_monarch.cu", "ks_monarch", *types, threads, right_stages, LEFT_STAGES)
+    shared = z_bytes + max(right_stages * step_bytes, left_bytes)
+    return Launch(kernel, ceil_div(x.shape[0], rows), threads, shared, views)

@@ -1,0 +1,160 @@
+"""The host side of ks_view.cuh and ks_tile.cuh: arrays as stacks of matrices, tiles, and block order.
+
+Activations are always (batch, features) here; a batch-last array arrives as its transposed view.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import runtime
+from ..runtime import Array, ceil_div
+
+VECTOR_BYTES = 16
+BAND = 8  # row tiles that run side by side, and so read their weights from DRAM once
+PLANS_KEPT = 4096
+
+_VIEW = np.dtype([("sizes", "i8", 3), ("strides", "i8", 4), ("vectorized", "i8")])
+_SCHEDULE = np.dtype([("counts", "u4", 5)])
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int  # in elements
+
+
+class Layout(NamedTuple):
+    """All that a launch plan may know about an array. Plans are cached by it, and hold no data."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    misalignment: int  # bytes past a vector boundary
+
+    @property
+    def batch_inner(self) -> bool:
+        """Whether the rows of an activation lie closer together in memory than its features."""
+        return 0 < abs(self.strides[0]) < abs(self.strides[1])
+
+
+def layout(array: Array) -> Layout:
+    return Layout(array.dtype, array.shape, array.strides, runtime.address(array) % VECTOR_BYTES)
+
+
+class Stack(NamedTuple):
+    """An array as one matrix for each group i < a and lane l < d."""
+
+    group: Axis
+    row: Axis
+    column: Axis
+    lane: Axis
+    misalignment: int
+
+    @classmethod
+    def of_weights(cls, w: Layout) -> "Stack":
+        group, row, column, lane = map(Axis, w.shape, [stride // w.dtype.itemsize for stride in w.strides])
+        return cls(group, row, column, lane, w.misalignment)
+
+    @classmethod
+    def of_activations(cls, x: Layout, a: int, d: int) -> "Stack":
+        row, feature = (stride // x.dtype.itemsize for stride in x.strides)
+        width = x.shape[1] // (a * d)
+        axes = Axis(a, width * d * feature), Axis(x.shape[0], row), Axis(width, d * feature), Axis(d, feature)
+        return cls(*axes, x.misalignment)
+
+    @classmethod
+    def contiguous(cls, a: int, b: int, c: int, d: int) -> "Stack":
+        return cls(Axis(a, b * c * d), Axis(b, c * d), Axis(c, d), Axis(d, 1), 0)
+
+    def transposed(self) -> "Stack":
+        return self._replace(row=self.column, column=self.row)
+
+    def has_vectors(self, along: tuple[str, ...], length: int, itemsize: int) -> bool:
+        """Whether the named axes, innermost first, form one run of aligned vectors of ``length`` elements."""
+        run = 1
+        for name in along:
+            size, stride = getattr(self, name)
+            if size > 1 and stride != run:
+                return False
+            run *= size
+        others = [getattr(self, name) for name in ("group", "row", "column", "lane") if name not in along]
+        return (
+            run % length == 0
+            and self.misalignment % min(length * itemsize, VECTOR_BYTES) == 0
+            and all(size == 1 or stride % length == 0 for size, stride in others)
+        )
+
+    def view(self, vectorized: bool = False) -> np.void:
+        """Return the kernel's ``View``."""
+        sizes = self.row.size, self.column.size, self.lane.size
+        strides = self.group.stride, self.row.stride, self.column.stride, self.lane.stride
+        return np.void((sizes, strides, vectorized), _VIEW)
+
+
+NO_VIEW = np.void((0, 0, False), _VIEW)  # goes with a null pointer
+
+
+class Tile(NamedTuple):
+    """The kernel's ``Tile``."""
+
+    dtype: np.dtype
+    rows: int
+    columns: int
+    lanes: int
+    column_major: bool = False
+
+    def __str__(self) -> str:
+        sizes = f"{self.rows}, {self.columns}, {self.lanes}"
+        return f"Tile<{runtime.cpp(self.dtype)}, {sizes}, {runtime.cpp(self.column_major)}>"
+
+    @property
+    def line_bytes(self) -> int:
+        return (self.rows if self.column_major else self.columns) * self.lanes * self.dtype.itemsize
+
+    @property
+    def bytes(self) -> int:
+        pitch = 48 if self.line_bytes == 32 else ceil_div(self.line_bytes, 64) * 64 + 32
+        return (self.columns if self.column_major else self.rows) * pitch
+
+    def view(self, stack: Stack) -> np.void:
+        """Return the ``View`` through which this tile copies an array, in vectors if it can."""
+        length = VECTOR_BYTES // self.dtype.itemsize
+        position = "row" if self.column_major else "column"
+        if self.lanes == 1:
+            along: tuple[str, ...] = (position,)
+        elif self.lanes % length == 0:
+            along = ("lane",)
+        else:  # a vector spans several positions, so the tile has every lane
+            along = ("lane", position)
+        return stack.view(stack.has_vectors(along, length, self.dtype.itemsize))
+
+
+def block_threads(multiplying: int, *tiles: Tile) -> int:
+    """Return the threads of a block: whole warps, enough to multiply and to copy a line of each tile."""
+    copying = max(tile.line_bytes for tile in tiles) // VECTOR_BYTES
+    return ceil_div(max(multiplying, copying), runtime.WARP) * runtime.WARP
+
+
+def schedule(a: int, d: int, lanes: int, row_tiles: int, column_tiles: int) -> tuple[np.void, int]:
+    """Return the kernel's ``Schedule`` and its number of blocks."""
+    lane_tiles = ceil_div(d, lanes)
+    near_tiles = lane_tiles if lanes > 1 else 1
+    bands = ceil_div(row_tiles, BAND)
+    band = ceil_div(row_tiles, bands)
+    counts = near_tiles, band, column_tiles, a * lane_tiles // near_tiles, lane_tiles
+    return np.void((counts,), _SCHEDULE), a * lane_tiles * column_tiles * band * bands
+
+
+class Launch(NamedTuple):
+    """A launch without its arrays. Every KS kernel takes (pointer, View) pairs and then scalars."""
+
+    kernel: runtime.Kernel
+    grid: int | tuple[int, int]
+    threads: int
+    shared: int
+    views: tuple[np.void, ...]
+    scalars: tuple[Any, ...] = ()
+
+    def launch(self, *arrays: Array | None) -> None:
+        pairs = [arg for pair in zip(arrays, self.views, strict=True) for arg in pair]
+        runtime.launch(self.kernel, self.grid, self.threads, (*pairs, *self.scalars), self.shared)

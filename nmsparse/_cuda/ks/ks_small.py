@@ -1,0 +1,75 @@
+"""Launcher of ks_small.cu: one factor with tiny blocks. Its functions mirror ks_forward's and ks_grad's."""
+
+import functools
+import math
+
+import numpy as np
+
+from .. import runtime
+from ..runtime import WARP, Array, ceil_div
+from . import ks_sum
+from .ks_operands import NO_VIEW, PLANS_KEPT, VECTOR_BYTES, Launch, Layout, Stack, layout
+
+MAX_SIDE = 4
+THREADS = 128
+MAX_WEIGHT_BYTES = 128  # that a thread keeps in registers, beside as many sums
+# How many rows a thread should take to pay for loading its weights, or for storing its partial sums.
+PRODUCT_STEPS, GRADIENT_STEPS = 16, 32
+MAX_PARTIALS = 1024
+
+
+def suits(w: Array) -> bool:
+    return w.shape[1] <= MAX_SIDE and w.shape[2] <= MAX_SIDE
+
+
+def multiply(x: Array, w: Array, y: Array) -> None:
+    """Overwrite y with x Kᵀ."""
+    plan, _ = _plan(layout(x), None, layout(w), layout(y))
+    plan.launch(x, None, w, y, None)
+
+
+def gradients(x: Array, w: Array, dy: Array, dx: Array | None) -> Array:
+    """Return partial sums of dw, and overwrite dx if given."""
+    transposed = w.transpose(0, 2, 1, 3)
+    plan, splits = _plan(layout(dy), layout(x), layout(transposed), None if dx is None else layout(dx))
+    partials = ks_sum.empty_partials(splits, w)
+    plan.launch(dy, x, transposed, dx, partials)
+    return partials
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[Launch, int]:
+    """Launch a launch, in the kernel's own names."""
+    a, b, c, d = w.shape
+    batch, batch_inner = x.shape[0], x.batch_inner
+    sum_size = ks_sum.accumulator(w.dtype).itemsize
+    vector = VECTOR_BYTES // w.dtype.itemsize
+    if not batch_inner:
+        vector = math.gcd(vector, d)
+        while b * c * vector * w.dtype.itemsize > MAX_WEIGHT_BYTES:
+            vector //= 2
+    lanes, team, rows = (1, WARP, WARP * vector) if batch_inner else (vector, 1, 1)
+
+    threads_per_split = a * d // lanes * team
+    if dy:
+        most = min(ceil_div(2 * ks_sum.WAVE_THREADS, threads_per_split), MAX_PARTIALS)
+        splits = min(ceil_div(batch, rows * GRADIENT_STEPS), most)
+    else:
+        splits = ceil_div(batch, rows * PRODUCT_STEPS)
+
+    def activations(array: Layout | None) -> np.void:
+        if array is None:
+            return NO_VIEW
+        stack = Stack.of_activations(array, a, d)
+        return stack.view(stack.has_vectors(("row" if batch_inner else "lane",), vector, w.dtype.itemsize))
+
+    def weights(stack: Stack, itemsize: int) -> np.void:
+        return stack.view(stack.has_vectors(("lane",), lanes, itemsize))
+
+    w_view = weights(Stack.of_weights(w), w.dtype.itemsize)
+    dw_view = weights(Stack.contiguous(a, c, b, d).transposed(), sum_size)
+    views = activations(x), activations(dy), w_view, activations(y), dw_view
+    scalars = np.int64(a * b * c * d), np.int64(a), np.int64(splits)
+    flags = batch_inner, y is not None, dy is not None
+    kernel = runtime.kernel("ks_small.cu", "ks_small", w.dtype, b, c, vector, *flags, THREADS)
+    return Launch(kernel, ceil_div(threads_per_split * splits, THREADS), THREADS, 0, views, scalars), splits

@@ -1,0 +1,1 @@
+"""Whatever runs a model. Its modules import PyTorch and transformers, so callers import them late."""

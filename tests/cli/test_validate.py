@@ -1,0 +1,62 @@
+"""The `validate` command."""
+
+from importlib import resources
+
+import numpy as np
+import pytest
+
+import nmsparse as nm
+from nmsparse import _arrays
+from nmsparse.cli import main
+from nmsparse.cli.validation_cases import all_cases
+from tests.cuda import sass
+
+
+def test_every_row_passes_on_the_cpu(capsys):
+    assert main(["validate", "--device", "cpu"]) == 0
+    header, *rows, summary = capsys.readouterr().out.splitlines()
+    assert header.split() == ["device", "operation", "case", "error", "limit", "result"]
+    assert all(row.endswith(" ok") for row in rows)
+    assert summary == f"All {len(list(all_cases()))} checks agree with the reference"
+
+
+def test_the_cases_reach_every_cuda_kernel():
+    def run_all():
+        for case in all_cases():
+            if case.operation not in ("prune_layer", "factorize"):
+                with np.errstate(all="ignore"):  # No kernel runs, so the outputs are garbage.
+                    case.error(np.asarray, np.asarray)
+
+    files = {
+        path.name for path in resources.files("nmsparse.kernels_cu").iterdir() if path.name.endswith(".cu")
+    }
+    assert {launch.kernel.file for launch in sass.launches(run_all)} == files
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "only", "verdict"),
+    [
+        ("transposable_mask", lambda w, n, m, solver: nm.reference.greedy_mask(w, n, m), "exact", "MISMATCH"),
+        ("transposable_mask", lambda w, n, m, solver: nm.nm_mask(w, n, m), "exact", "MISMATCH"),
+        ("tsenor_plan", lambda w, n, m, tau: w * np.nan, "plan", "MISMATCH"),
+        ("apply_mask", np.multiply, "apply_mask", "MISMATCH"),
+        ("nm_mask", lambda *args, **kwargs: 1 / 0, "nm_mask", "FAILED: ZeroDivisionError"),
+    ],
+)
+def test_a_wrong_kernel_fails_the_command(capsys, monkeypatch, name, wrong, only, verdict):
+    monkeypatch.setattr(nm, name, wrong)
+    assert main(["validate", "--device", "cpu", "--only", only]) == 1
+    assert verdict in capsys.readouterr().out
+
+
+def test_a_missing_gpu_is_reported_and_fails_only_when_asked_for(capsys, monkeypatch):
+    monkeypatch.setattr(_arrays, "cuda_problem", lambda: "no driver")
+    assert main(["validate", "--only", "apply_mask"]) == 0
+    assert "No GPU was checked: no driver" in capsys.readouterr().out
+    assert main(["validate", "--device", "cuda"]) == 1
+    assert "no driver" in capsys.readouterr().err
+
+
+def test_checking_nothing_is_an_error(capsys):
+    assert main(["validate", "--only", "nonesuch"]) == 1
+    assert "matches no operation" in capsys.readouterr().err

@@ -1,0 +1,224 @@
+"""Threads, forks, memory and the compile cache of the CPU back end."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numba
+import numpy as np
+import pytest
+
+import nmsparse as nm
+from nmsparse._cpu import jit, threads
+from tests.kronecker.ks_cases import Case, expected
+from tests.masks.mask_cases import weights
+
+W = weights("gaussian", (2048, 256))
+CHAIN = nm.KSChain([weights("gaussian", pattern) for pattern in nm.monarch_patterns(256, 256)])
+
+
+def results():
+    dx, dws = CHAIN.grad(W, W[::-1])
+    arrays = (
+        nm.transposable_mask(W, 8, 16),
+        nm.tsenor(W[:256], 8, 16),
+        nm.nm_mask(W, 2, 4),
+        CHAIN.apply(W),
+        dx,
+        *dws,
+    )
+    return [array.tobytes() for array in arrays]
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_the_bits_do_not_depend_on_the_thread_count(monkeypatch, count):
+    first = results()
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", count)
+    with ThreadPoolExecutor(count) as pool:
+        monkeypatch.setattr(threads, "_pool", pool)
+        assert results() == first
+
+
+def test_eight_python_threads():
+    first = results()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(found == first for found in pool.map(lambda _: results(), range(16)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child():
+    first = results()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(results).get(timeout=120) == first
+
+
+def test_an_interrupt_during_the_last_wait_still_waits(monkeypatch):
+    def interrupted_once(futures):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threads, "wait", interrupted_once)
+    with ThreadPoolExecutor(1) as pool:
+        part = pool.submit(time.sleep, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            threads._wait_through_interrupts([part])
+        assert part.done()
+
+
+def test_an_interrupt_waits_for_running_parts_and_starts_no_more(monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    started, finished, caller = threading.Event(), [], threading.get_ident()
+
+    def work(start, stop):
+        if threading.get_ident() == caller:
+            started.wait(60)
+            raise KeyboardInterrupt
+        started.set()
+        time.sleep(0.2)
+        finished.append(start)
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.run_in_parts(work, 1000, 1e12)
+    assert 1 <= len(finished) < 100
+
+
+def peak_beyond_results(call):
+    call()
+    tracemalloc.start()
+    try:
+        kept = call()
+        return tracemalloc.get_traced_memory()[1] - sum(array.nbytes for array in kept)
+    finally:
+        tracemalloc.stop()
+
+
+def test_no_copy_of_the_input_is_made(monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 1)
+    x = np.tile(W, (8, 2)).astype(np.float16)[1:, ::2]
+    chain = nm.KSChain([w.astype(np.float16) for w in CHAIN.factors])
+    for call in (
+        lambda: [nm.transposable_mask(x.T, 8, 16, pad=True)],
+        lambda: [nm.nm_mask(x, 2, 4)],
+        lambda: [chain.apply(x)],
+        lambda: [chain @ x.T],
+        lambda: chain.grad(x, x)[:1],
+    ):
+        assert peak_beyond_results(call) < x.nbytes / 8
+
+
+def run_python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def fresh_kernel(monkeypatch, tmp_path):
+    """Make a kernel again, as a new process would, and say whether it came from the cache."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def was_cached():
+        kernel = jit.kernel(lambda value: value + 1)
+        assert kernel(1) == 2
+        return bool(kernel.stats.cache_hits)
+
+    return was_cached
+
+
+def test_the_cache_goes_stale_with_any_file_of_the_back_end(fresh_kernel, monkeypatch):
+    assert [fresh_kernel(), fresh_kernel()] == [False, True]
+    monkeypatch.setattr(jit, "_source_digest", lambda: "edited")
+    assert [fresh_kernel(), fresh_kernel()] == [False, True]
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_replaced(fresh_kernel, tmp_path, suffix):
+    fresh_kernel()
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[:20])
+    assert [fresh_kernel(), fresh_kernel()] == [False, True]
+
+
+@pytest.mark.parametrize("step", ["_CacheLocator.ensure_cache_path", "IndexDataCacheFile.save"])
+def test_kernels_run_where_the_cache_cannot_be_written(fresh_kernel, monkeypatch, step):
+    def refuse(*args):
+        raise OSError("read-only file system")
+
+    monkeypatch.setattr(f"numba.core.caching.{step}", refuse)
+    assert [fresh_kernel(), fresh_kernel()] == [False, False]
+
+
+def test_a_later_process_compiles_nothing_even_while_it_exits():
+    nm.transposable_mask(W, 8, 16)
+    code = """
+import atexit, numpy as np, nmsparse as nm
+from nmsparse._cpu.masks import exact
+w = np.ones((2048, 256), "f4")
+nm.transposable_mask(w, 8, 16)
+compiled = exact._exact_range.stats.cache_misses
+atexit.register(lambda: print(nm.transposable_mask(w, 8, 16).mean(), len(compiled)))
+"""
+    assert run_python(code) == "0.5 0"
+
+
+HALF_CONVERSIONS = """
+import ml_dtypes, numpy as np, nmsparse as nm
+np.seterr(all="ignore")
+for dtype in np.float16, ml_dtypes.bfloat16:
+    x = np.arange(2**16, dtype="u2").view(dtype).reshape(-1, 1)
+    for factor in np.array([1, 0.3, -1.5, 700], dtype):
+        expected = (x.astype("f4") * np.float32(factor)).astype(dtype)
+        found = nm.ks_matmul(x, np.full((1, 1, 1, 1), factor))
+        assert np.array_equal(found.astype("f4"), expected.astype("f4"), equal_nan=True), (dtype, factor)
+"""
+
+
+@pytest.mark.parametrize(
+    "processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "without F16C or AVX"]
+)
+def test_every_half_value_is_widened_and_rounded_like_numpy(processor):
+    run_python(HALF_CONVERSIONS, **processor)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("batch", [1, 4, 5])
+def test_a_few_vectors_through_one_to_three_factors(batch, dtype):
+    patterns = (2, 3, 3, 16), (1, 3, 5, 32), (10, 16, 48, 1)
+    for count in 1, 2, 3:
+        x, factors, dy = Case(patterns[-count:], np.dtype(dtype), batch).arrays()
+        assert (nm.KSChain(factors).apply(x[::-1]) == expected(x[::-1], factors, dy)[0]).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_stale_scratch_memory_changes_no_gradient_and_raises_no_warning():
+    x, w = W[:, :45], weights("gaussian", (1, 45, 45, 1))
+    first = nm.ks_matmul_grad(x[:99], w, x[:99])[1]
+    threads.scratch(1 << 20)[:] = 0x7F
+    assert (nm.ks_matmul_grad(x[:99], w, x[:99])[1] == first).all()
+    assert np.isinf(nm.ks_matmul_grad(*(np.full(a.shape, 9, np.float16) for a in (x, w, x)))[1]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("batch_last", [False, True])
+@pytest.mark.parametrize(
+    "patterns",
+    [[(24, 48, 50, 1)], [(6, 13, 9, 8)], [(4, 7, 40, 6), (12, 40, 30, 2)], [(64, 2, 3, 12), (64, 9, 8, 4)]],
+    ids=str,
+)
+def test_long_batches_in_many_sections_and_stretches(patterns, batch_last, dtype):
+    x, factors, dy = Case(tuple(patterns), np.dtype(dtype), 1101, batch_last).arrays()
+    y, dx, dws = expected(x, factors, dy, batch_last)
+    chain = nm.KSChain(factors)
+    found_dx, found_dws = chain.grad(x, dy, batch_last=batch_last)
+    for found, wanted in zip(
+        [chain.apply(x, batch_last=batch_last), found_dx, *found_dws], [y, dx, *dws], strict=True
+    ):
+        assert (found == wanted.astype(dtype)).all()

@@ -1,0 +1,84 @@
+"""The mask kernels build for A100 and H100, and their machine code has the intended shape."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nmsparse as nm
+from nmsparse import _scores
+from nmsparse._cuda import runtime
+from tests.cuda import sass
+
+MIN_MAX = "V?IMNMX"
+
+
+@pytest.fixture(params=sass.ARCHITECTURES)
+def architecture(request):
+    return request.param
+
+
+def build(call, dtype, architecture):
+    (launch,) = sass.launches(lambda: call(np.ones((64, 64), dtype)))  # The whole solver is one launch.
+    code = sass.machine_code(launch.kernel, architecture)
+    assert code.local_bytes == 0
+    assert code.static_shared <= 48 << 10
+    assert code.registers * launch.threads <= 64 << 10
+    return code
+
+
+@pytest.mark.parametrize(
+    ("solver", "n", "m", "dtype"),
+    [
+        ("exact", 8, 16, np.float32),
+        ("exact", 4, 8, np.int8),
+        ("exact", 16, 32, np.float16),
+        ("exact", 32, 64, np.float64),
+        ("tsenor", 8, 16, np.float32),
+        ("tsenor", 16, 32, ml_dtypes.bfloat16),
+        ("greedy", 8, 16, np.float32),
+    ],
+)
+def test_a_solver_reads_and_writes_each_entry_once(architecture, solver, n, m, dtype):
+    code = build(
+        lambda w: nm.transposable_mask(w, n, m, solver=solver, check_finite=False), dtype, architecture
+    )
+    assert code.count("LDG") == code.count("STG") == m
+    assert code.count(MIN_MAX) > m
+
+
+def test_a_sweep_is_little_more_than_its_two_networks(architecture):
+    code = build(lambda w: nm.transposable_mask(w, 8, 16, check_finite=False), np.float32, architecture)
+    sweep = next(loop for loop in code.loops() if loop["LDS.128"] == 8)
+    assert sweep.total() < 340
+
+
+def test_two_of_four_is_straight_code_with_whole_row_accesses(architecture):
+    code = build(
+        lambda w: nm.transposable_mask(w, 2, 4, check_finite=False), ml_dtypes.bfloat16, architecture
+    )
+    assert code.count("LDG") == code.count(r"LDG\.E\.64") == 4
+    assert code.count("STG") == code.count(r"STG\.E$") == 4
+    assert not code.loops()
+
+
+def test_elementwise_kernels_move_sixteen_bytes_at_a_time(architecture):
+    for call in lambda w: nm.nm_mask(w, 8, 16, check_finite=False), lambda w: nm.apply_mask(w, w > 0):
+        code = build(call, np.float16, architecture)
+        assert code.count(r"LDG\.E\.128") >= 1
+        assert code.count("STG") == code.count(r"STG\.E\.128") == 1
+
+
+def test_plan_and_pattern_check_build(architecture):
+    assert build(lambda w: nm.tsenor_plan(w, 2, 4, check_finite=False), np.float32, architecture).count(
+        "MUFU.EX2"
+    )
+    assert build(lambda w: nm.is_transposable(w, 8, 16), np.bool_, architecture).count("VOTE")
+
+
+def test_both_back_ends_use_the_same_constants():
+    source = runtime.source("exact.cu") + runtime.source("tsenor.cu")
+    for name, value in vars(_scores).items():
+        if name.isupper() and name != "DIAGONAL_NOISE":
+            assert float(re.search(rf"constexpr \w+ {name} = ([\de.-]+)f?;", source)[1]) == value

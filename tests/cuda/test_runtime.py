@@ -1,0 +1,85 @@
+"""The CuPy side of the CUDA runtime layer, with stand-ins only where CuPy would need a driver."""
+
+import functools
+import types
+
+import cupy
+import numpy as np
+import pytest
+from cupy._core.core import assemble_cupy_compiler_options
+from cupy.cuda import compiler
+
+from nmsparse._cuda import runtime
+from tests.kronecker.ks_cases import BF16, case
+
+
+class Card:
+    """Has the attributes that CuPy's ``Device`` would find."""
+
+    compute_capability = "90"
+
+    def __init__(self, device):
+        names = [name for name in dir(cupy.cuda.runtime) if name.startswith("cudaDevAttr")]
+        self.attributes = {name.removeprefix("cudaDevAttr"): 100_000 for name in names}
+
+
+class Function:
+    shared_size_bytes = 1000
+
+    def __call__(self, grid, block, args, *, shared_mem):
+        self.launched = grid, block, args, shared_mem
+
+
+@pytest.fixture
+def functions(monkeypatch):
+    """Compile with CuPy's own options and name lookup, and collect the functions that are loaded."""
+    loaded = []
+
+    def raw_module(*, code, options, name_expressions):
+        options = assemble_cupy_compiler_options(options)
+        _, names = compiler.compile_using_nvrtc(code, options, name_expressions=name_expressions)
+        functions = {name: Function() for name in names}
+        loaded.extend(functions.values())
+        return types.SimpleNamespace(get_function=functions.__getitem__)
+
+    monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_90", "cubin"))
+    monkeypatch.setattr(cupy, "RawModule", raw_module)
+    monkeypatch.setattr(cupy.cuda, "Device", Card)
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
+    for name in ("_load", "_limits"):
+        monkeypatch.setattr(runtime, name, functools.cache(getattr(runtime, name).__wrapped__))
+    return loaded
+
+
+def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
+    (launch,) = case((2, 64, 64, 1), BF16, 10).launches()
+    view = launch.args[1]
+    for _ in range(2):
+        runtime.launch(launch.kernel, 7, 256, [None, view, np.int32(3)], shared=512)
+    (function,) = functions
+    grid, block, (null, struct, number), shared = function.launched
+    assert (grid, block, shared) == ((7,), (256,), 512)
+    assert (null.dtype, null, number.dtype, number) == (np.uint64, 0, np.int32, 3)
+    assert (type(struct), struct.size, struct.tobytes()) == (np.ndarray, 1, view.tobytes())
+    assert function.max_dynamic_shared_size_bytes == 99_000
+
+
+def test_each_device_loads_its_own_kernel(functions, monkeypatch):
+    kernel = runtime.kernel("ks_sum.cu", "ks_sum", BF16, 256, 1)
+    runtime.launch(kernel, 1, 256, [])
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
+    runtime.launch(kernel, 1, 256, [])
+    assert len(functions) == 2
+
+
+@pytest.mark.usefixtures("functions")
+def test_a_card_before_ampere_is_refused(monkeypatch):
+    monkeypatch.setattr(Card, "compute_capability", "75")
+    with pytest.raises(RuntimeError, match=r"capability 7\.5.*needs 8\.0"):
+        runtime.limits()
+
+
+def test_each_header_is_pasted_in_once():
+    text = runtime.source("ks_forward.cu")
+    assert '#include "' not in text
+    assert text.count("constexpr int WARP =") == 1

@@ -1,0 +1,230 @@
+"""All the layers together in a training loop: warm starts, checkpoints, compilation and DDP."""
+
+import copy
+import datetime
+import gc
+import math
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from torch import distributed, nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import nmsparse.torch as nmt
+from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
+
+RAMP_STEPS, STEPS = 4, 7
+
+
+def make_model():
+    return nn.Sequential(
+        nmt.MonarchLinear(16, 16),
+        nn.Tanh(),
+        nmt.TransposableSparseLinear(16, 16, refresh_every=3),
+        nmt.MonarchLinear(16, 16, sparsity=(2, 4)),
+        nmt.TransposableSparseLinear(16, 4, bias=False),
+    )
+
+
+def make_optimizer(model):
+    return torch.optim.AdamW(nmt.parameter_groups(model, 0.02))
+
+
+def start_training(ramp="cosine"):
+    model = make_model()
+    nmt.warm_start(model, RAMP_STEPS, ramp=ramp)
+    return model, make_optimizer(model)
+
+
+def take_step(model, optimizer, step, rows=slice(None)):
+    x = torch.randn(8, 16, generator=torch.Generator().manual_seed(step))[rows]
+    (model(x) - x[:, :4]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return nmt.advance(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("ramp", "alphas"),
+    [
+        ("linear", [0, 0.25, 0.5, 0.75, 1, 1]),
+        ("cosine", [(1 - math.cos(i * math.pi / 4)) / 2 for i in range(5)]),
+    ],
+)
+def test_the_output_moves_from_the_guide_to_the_factors(ramp, alphas):
+    layer, x = nmt.MonarchLinear(16, 8), torch.randn(3, 16)
+    before = layer(x)
+    nmt.warm_start(layer, 4, ramp=ramp)
+    assert_close(layer(x), before)
+    layer.guide.weight.detach().add_(1)
+    optimizer = make_optimizer(layer)
+    for alpha in alphas:
+        assert_close(layer(x), before + (1 - alpha) * x.sum(dim=1, keepdim=True))
+        assert_close(x @ layer.weight.T + layer.bias, layer(x))
+        nmt.advance(layer, optimizer)
+
+
+def test_the_end_of_the_ramp_frees_the_dense_weight_and_its_optimiser_state():
+    model, optimizer = start_training()
+    guide = model[0].guide.weight
+    initial = guide.detach().clone()
+    assert not any(take_step(model, optimizer, step) for step in range(RAMP_STEPS - 1))
+    assert not torch.equal(guide, initial)
+    storages = [StorageWeakRef(t.untyped_storage()) for t in (guide, *optimizer.state[guide].values())]
+    assert take_step(model, optimizer, RAMP_STEPS)
+    gc.collect()
+    assert [storage.expired() for storage in storages] == [True] * 4
+    assert not take_step(model, optimizer, RAMP_STEPS + 1)
+    assert model.state_dict().keys() == make_model().state_dict().keys()
+
+
+@pytest.mark.parametrize("optimizer_first", [False, True])
+@pytest.mark.parametrize("stop", [0, 2, RAMP_STEPS, RAMP_STEPS + 1])
+def test_training_resumes_to_the_same_bits(stop, optimizer_first, tmp_path):
+    model, optimizer = start_training()
+    for step in range(STEPS):
+        if step == stop:
+            safetensors.torch.save_file(model.state_dict(), tmp_path / "model")
+            torch.save(optimizer.state_dict(), tmp_path / "optimizer")
+        take_step(model, optimizer, step)
+
+    resumed, optimizer = start_training("linear")  # The checkpoint's ramp must win.
+    resumed.load_state_dict(safetensors.torch.load_file(tmp_path / "model"))
+    optimizer = optimizer if optimizer_first else make_optimizer(resumed)
+    optimizer.load_state_dict(torch.load(tmp_path / "optimizer"))
+    for step in range(stop, STEPS):
+        take_step(resumed, optimizer, step)
+    assert_close(resumed.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [2, STEPS])
+@pytest.mark.parametrize("target", ["plain", "meta", "to_empty"])
+def test_a_model_without_guides_opens_any_checkpoint(steps, target):
+    model, optimizer = start_training()
+    for step in range(steps):
+        take_step(model, optimizer, step)
+    with torch.device("cpu" if target == "plain" else "meta"):
+        loaded = make_model()
+    if target == "to_empty":
+        loaded.to_empty(device="cpu")
+    loaded.load_state_dict(model.state_dict(), assign=target == "meta")
+    x = torch.randn(3, 16)
+    assert_close(
+        output_and_gradients(loaded, loaded, x), output_and_gradients(model, model, x), atol=0, rtol=0
+    )
+
+
+def test_loading_other_layers_leaves_a_warm_start_alone():
+    model, _ = start_training()
+    expected = copy.deepcopy(model.state_dict()) | {"2.bias": torch.ones(16)}
+    model.load_state_dict({"2.bias": torch.ones(16)}, strict=False)
+    assert_close(model.state_dict(), expected)
+
+
+def test_state_dicts_keep_their_documented_format():
+    """Checkpoints in users' hands look like this, so this test may gain cases but never change."""
+    keep = torch.eye(2, dtype=torch.bool)
+    state = {
+        "0.factors.0": torch.tensor([[1.0, 2.0], [3.0, 4.0]]).view(1, 2, 2, 1),
+        "0.masks.0.keep": keep.view(1, 2, 2, 1),
+        "0.masks.0.age": torch.tensor(0),
+        "0.bias": torch.tensor([10.0, 20.0]),
+        "0.guide.weight": torch.full((2, 2), 4.0),
+        "0.guide.progress": torch.tensor([1, 4, 0]),
+        "1.unmasked": torch.tensor([[5.0, 2.0], [3.0, 7.0]]),
+        "1.mask.keep": ~keep,
+        "1.mask.age": torch.tensor(2),
+        "1.bias": torch.tensor([0.5, 0.25]),
+    }
+    model = nn.Sequential(
+        nmt.KSLinear([(1, 2, 2, 1)], sparsity=(1, 2)),
+        nmt.TransposableSparseLinear(2, 2, n=1, m=2, refresh_every=5),
+    )
+    model.load_state_dict(state)
+    assert model(torch.ones(2)).tolist() == [2 * 27 + 0.5, 3 * 16.25 + 0.25]
+    assert_close(model.state_dict(), state)
+
+
+def test_the_meta_device_gives_shapes_and_initialises_later():
+    with torch.device("meta"):
+        model = make_model()
+        model.append(nmt.MonarchLinear.from_dense(nn.Linear(4, 16)))
+        model.append(nmt.TransposableSparseLinear.from_dense(nn.Linear(16, 8)))
+        y, dx, *_ = output_and_gradients(model, model, torch.empty(5, 16))
+    assert (y.shape, dx.shape, y.device.type) == ((5, 8), (5, 16), "meta")
+    for layer in model.to_empty(device="cpu"):
+        getattr(layer, "reset_parameters", int)()
+    assert model(torch.ones(16)).isfinite().all()
+    assert model[2].weight.count_nonzero() == 128
+
+
+def test_compiled_training_matches_eager_and_compiles_again_only_when_the_guides_go():
+    model, optimizer = start_training()
+    twin = copy.deepcopy(model)
+    twin_optimizer, backend = make_optimizer(twin), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(twin, fullgraph=True, backend=backend)
+    for step in range(STEPS):
+        take_step(model, optimizer, step)
+        take_step(compiled, twin_optimizer, step)
+    assert_close(twin.state_dict(), model.state_dict())
+    assert backend.frame_count == 2
+
+
+def test_inductor_with_dynamic_shapes_and_autocast():
+    layer = nmt.MonarchLinear(32, 16, bias=False)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for batch in 3, 9:
+        x = torch.randn(32, batch).T
+        results = (output_and_gradients(torch.autocast("cpu")(f), layer, x) for f in (compiled, layer))
+        assert_close(*results, atol=0, rtol=0)
+
+
+def train_one_rank(rank, folder):
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank
+    )
+    torch.manual_seed(rank)
+    model, optimizer = start_training()
+    wrapped = DistributedDataParallel(model)
+    for step in range(STEPS):
+        if take_step(wrapped, optimizer, step, slice(rank, None, 2)):
+            wrapped = DistributedDataParallel(model)
+    torch.save(model.state_dict(), folder / f"rank{rank}")
+    distributed.destroy_process_group()
+
+
+def test_two_processes_train_like_one_through_the_end_of_a_warm_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    model, optimizer = start_training()
+    for step in range(STEPS):
+        take_step(model, optimizer, step)
+    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
+    assert_close(first, second, atol=0, rtol=0)
+    assert_close(first, model.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_warm_start_after_the_optimiser_is_refused():
+    model = make_model()
+    optimizer = make_optimizer(model)
+    nmt.warm_start(model, 5)
+    with pytest.raises(ValueError, match="call warm_start before"):
+        nmt.advance(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("trainable", "options", "message"),
+    [
+        (True, {"steps": 0}, "at least 1"),
+        (True, {"steps": 5, "ramp": "step"}, "'linear', 'cosine'"),
+        (False, {"steps": 5}, "no trainable KSLinear"),
+    ],
+)
+def test_bad_warm_starts_are_named(trainable, options, message):
+    with pytest.raises(ValueError, match=message):
+        nmt.warm_start(make_model().requires_grad_(trainable), **options)
