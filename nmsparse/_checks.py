@@ -24,3 +24,13 @@ def check_pattern(n: Any, m: Any) -> tuple[int, int]:
             f"the pattern needs 1 <= n <= m <= {MAX_M}, got n={n}, m={m} (n weights are kept of every m)"
         )
     return n, m
+
+
+def check_divisible(shape: tuple[int, ...], axes: list[int], m: int, pad: bool) -> None:
+    """Refuse a ``w`` whose groups along these axes would be cut by its edge, unless ``pad``."""
+    for axis in axes:
+        if shape[axis] % m and not pad and 0 not in shape:
+            raise ValueError(
+                f"w has shape {shape}, and {shape[axis]} is not a multiple of m={m}; "
+                "pass pad=True to pad it with zeros"
+            )

@@ -30,3 +30,8 @@ DIAGONAL_NOISE = tuple((((d + 1) * 0x9E3779B1 % 2**32) ** 2 >> 24) % 1024 for d 
 PLAIN_TAU = 50.0
 ABSORB_EVERY = 4
 EXPONENT_LIMIT = 80
+
+
+def team_width(m: int) -> int:
+    """The side of the square in which a solver holds an m×m block: a power of two, at least 4."""
+    return max(4, 1 << (m - 1).bit_length())

@@ -10,9 +10,10 @@ import numpy as np
 
 from . import _arrays, kronecker, masks
 from ._arrays import Array
+from ._checks import check_divisible
 from ._extras import needs_extra
 from .kronecker.patterns import Pattern, matrix_shape
-from .kronecker.product import _result_shape
+from .kronecker.product import result_shape
 
 with needs_extra("jax", "nmsparse.jax"):
     import jax
@@ -33,7 +34,7 @@ def ks_matmul(x: Array, w: Array, *, batch_last: bool = False) -> Array:
     Array([0., 1.], dtype=float32)
     """
     x, w = jnp.asarray(x), jnp.asarray(w)
-    shape = _result_shape(x, {"w": w}, batch_last)
+    shape = result_shape(x, {"w": w}, batch_last)
     if jax.sharding.get_abstract_mesh().manual_axes:
         # In shard_map, make each vary over the other's axes too; JAX then sums its gradient across them.
         x, w = x * jnp.ones_like(w, shape=()), w * jnp.ones_like(x, shape=())
@@ -54,7 +55,7 @@ def transposable_mask(
 
     # An empty stand-in gets the arguments checked now, while an error can still reach the caller.
     masks.transposable_mask(np.empty((0, 0) if w.ndim >= 2 else w.shape, w.dtype), n, m, solver=solver)
-    masks._check_divisible(w.shape, [-2, -1], m, pad)
+    check_divisible(w.shape, [-2, -1], m, pad)
 
     def solve(out: Array, w: Array) -> None:
         out[...] = masks.transposable_mask(w, n, m, solver=solver, pad=pad, check_finite=False)

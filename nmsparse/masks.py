@@ -2,17 +2,21 @@
 
 import math
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from . import _arrays, _backends
 from ._arrays import Array
-from ._checks import check_integer, check_pattern
+from ._checks import check_divisible, check_integer, check_pattern
 
 SOLVERS = ("exact", "tsenor", "greedy")
 DEFAULT_TAU, DEFAULT_ITERATIONS = 40.0, 100
 MAX_TAU, MAX_ITERATIONS = 100_000, 100_000
+
+_Solver = Callable[[Array, int, int, Array, bool], int | None]
 
 
 def transposable_mask(
@@ -57,7 +61,9 @@ def transposable_mask(
         raise ValueError(f"solver must be one of {', '.join(map(repr, SOLVERS))}, got {solver!r}")
     if solver == "tsenor":
         return tsenor(w, n, m, pad=pad, check_finite=check_finite)
-    return _solve_blocks(f"{solver}_mask", w, n, m, pad, check_finite)
+    if solver == "greedy":
+        return _solve_blocks(lambda backend: backend.greedy_mask, w, n, m, pad, check_finite)
+    return _solve_blocks(lambda backend: backend.exact_mask, w, n, m, pad, check_finite)
 
 
 def tsenor(
@@ -84,7 +90,15 @@ def tsenor(
     iterations : int
         Rounds of Dykstra's projections, from 1 to 100,000.
     """
-    return _solve_blocks("tsenor_mask", w, n, m, pad, check_finite, *_check_dykstra(tau, iterations))
+    tau, iterations = _check_dykstra(tau, iterations)
+    return _solve_blocks(
+        lambda backend: partial(backend.tsenor_mask, tau=tau, iterations=iterations),
+        w,
+        n,
+        m,
+        pad,
+        check_finite,
+    )
 
 
 def tsenor_plan(
@@ -102,7 +116,12 @@ def tsenor_plan(
     Its entries are float32 in [0, 1], and the sums of each block's rows and columns approach n as the
     iterations converge. The arguments are those of :func:`tsenor`.
     """
-    return _solve_blocks("tsenor_plan", w, n, m, pad, check_finite, *_check_dykstra(tau, iterations))
+    tau, iterations = _check_dykstra(tau, iterations)
+
+    def solver_of(backend: _backends.Backend) -> _Solver:
+        return partial(backend.tsenor_plan, tau=tau, iterations=iterations)
+
+    return _solve_blocks(solver_of, w, n, m, pad, check_finite, is_plan=True)
 
 
 def nm_mask(
@@ -125,7 +144,7 @@ def nm_mask(
         if not -w.ndim <= axis < w.ndim:
             raise ValueError(f"axis={axis} is not an axis of w, which has shape {w.shape}")
         axis %= w.ndim
-        _check_divisible(w.shape, [axis], m, pad)
+        check_divisible(w.shape, [axis], m, pad)
         mask = call.xp.empty(w.shape, bool)
         if mask.size:
             shape = math.prod(w.shape[:axis]), w.shape[axis], -1
@@ -171,7 +190,13 @@ def is_transposable(a: Array, n: int, m: int) -> bool:
 
 
 def _solve_blocks(
-    kernel: str, w: Array, n: int, m: int, pad: bool, check_finite: bool, *settings: Any
+    solver_of: Callable[[_backends.Backend], _Solver],
+    w: Array,
+    n: int,
+    m: int,
+    pad: bool,
+    check_finite: bool,
+    is_plan: bool = False,
 ) -> Array:
     n, m = check_pattern(n, m)
     with _arrays.borrow(w=w) as call:
@@ -179,30 +204,20 @@ def _solve_blocks(
         _arrays.check_dtype("w", w, _arrays.REALS)
         if w.ndim < 2:
             raise ValueError(f"w needs at least two axes, got shape {w.shape}; nm_mask handles a single one")
-        _check_divisible(w.shape, [-2, -1], m, pad)
-        is_plan = kernel == "tsenor_plan"
+        check_divisible(w.shape, [-2, -1], m, pad)
         out = call.xp.empty(w.shape, np.float32 if is_plan else bool)
         if out.size:
             backend, matrices = _backends.select(call.on_gpu), _as_matrices(w)
             if n == m and not is_plan:  # Everything is kept, so the solvers can assume a cell to drop.
                 found = backend.nm_mask(matrices, 1, 1, _as_matrices(out), check_finite)
             else:
-                found = getattr(backend, kernel)(matrices, n, m, _as_matrices(out), check_finite, *settings)
+                found = solver_of(backend)(matrices, n, m, _as_matrices(out), check_finite)
             _report_non_finite(w, found, check_finite)
         return call.give(out)
 
 
 def _as_matrices(array: Array) -> Array:
     return array.reshape(-1, *(1, 1, *array.shape)[-2:])
-
-
-def _check_divisible(shape: tuple[int, ...], axes: list[int], m: int, pad: bool) -> None:
-    for axis in axes:
-        if shape[axis] % m and not pad and 0 not in shape:
-            raise ValueError(
-                f"w has shape {shape}, and {shape[axis]} is not a multiple of m={m}; "
-                "pass pad=True to pad it with zeros"
-            )
 
 
 def _check_dykstra(tau: Any, iterations: Any) -> tuple[float, int]:

@@ -1,4 +1,4 @@
-"""Numba kernels for host memory. ``nmsparse._cuda`` has the same functions with the same signatures."""
+"""Numba kernels for host memory. ``_backends.Backend`` is their interface."""
 
 from .ks.product import ks_matmul, ks_matmul_grad
 from .masks.exact import exact_mask

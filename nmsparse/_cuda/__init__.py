@@ -1,4 +1,4 @@
-"""Launchers for the kernels in ``kernels_cu``. ``nmsparse._cpu`` has the same functions."""
+"""Launchers for the kernels in ``kernels_cu``. ``_backends.Backend`` is their interface."""
 
 from .ks.ks_chain import ks_matmul, ks_matmul_grad
 from .masks.exact import exact_mask

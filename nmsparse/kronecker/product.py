@@ -54,7 +54,7 @@ def multiply(x: Array, factors: Mapping[str, Array], batch_last: bool, out: Arra
     """Apply a chain of named factors, leftmost first."""
     with _arrays.borrow(x=x, out=out, **factors) as call:
         x, target, *weights = call.arrays
-        shape = _result_shape(x, dict(zip(factors, weights, strict=True)), batch_last)
+        shape = result_shape(x, dict(zip(factors, weights, strict=True)), batch_last)
         if out is None:
             target = call.xp.empty(shape, x.dtype)
         else:
@@ -80,7 +80,7 @@ def differentiate(
     with _arrays.borrow(x=x, dy=dy, **factors) as call:
         x, dy, *weights = call.arrays
         _check_like_result(
-            "dy", dy, _result_shape(x, dict(zip(factors, weights, strict=True)), batch_last), x.dtype
+            "dy", dy, result_shape(x, dict(zip(factors, weights, strict=True)), batch_last), x.dtype
         )
         allocate = call.xp.empty if x.size else call.xp.zeros
         dx = allocate(x.shape, x.dtype) if need_dx else None
@@ -99,7 +99,8 @@ def _as_matrix(array: Array, batch_last: bool) -> Array:
     return array.reshape((array.shape[0], -1) if batch_last else (-1, array.shape[-1]))
 
 
-def _result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
+def result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
+    """Check the operands of a product, which need only a dtype and a shape, and give its shape."""
     _arrays.check_dtype("x", x, _arrays.FLOATS)
     for name, w in factors.items():
         _arrays.check_dtype(name, w, _arrays.FLOATS)

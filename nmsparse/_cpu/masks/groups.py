@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, int32, int64, uint8
 
+from ..._scores import team_width
 from ..jit import helper, inline, kernel
 from ..networks import LANES, deinterleave, interleave, middle_pair, sort_line
 from ..simd import Static, load, maximum, pointer, size, splat, store, view, where
@@ -76,7 +77,7 @@ def solve_blocks(
 ) -> int | None:
     """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
     m = settings.m
-    width = max(4, 1 << (m - 1).bit_length())
+    width = team_width(m)
     blocks = w.shape[0] * -(-w.shape[1] // m) * -(-w.shape[2] // m)
     arguments = describe(w), describe(out), *settings, Static(static or width)
     scratch_bytes = 16 * m * STRIP_STRIDE + TILES * width * width * LANES * 4

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numba import int64, uint8
 
+from ..._checks import MAX_M
 from ..formats import SIGNED, magnitude_bits
 from ..jit import helper, kernel
 from ..simd import bits, convert, load, local, lowest_bit, minimum, pointer, splat, store, where
@@ -12,7 +13,6 @@ from ..strided import NONE_FOUND, address_of, describe, first_found, matrices, w
 from ..threads import run_in_parts
 
 _LANES = 32
-_MAX_M = 64
 
 
 @helper
@@ -32,7 +32,7 @@ def _nm_range(
 ) -> int:
     """Groups run down the rows. They are numbered along the columns, so neighbouring lanes share lines."""
     w, mask, first = matrices(w_fields), matrices(mask_fields), NONE_FOUND
-    keys, kept = local(word, _MAX_M, _LANES), local(uint8, _MAX_M, _LANES)
+    keys, kept = local(word, MAX_M, _LANES), local(uint8, MAX_M, _LANES)
     targets, heights = local(int64, 1, _LANES), local(int64, 1, _LANES)
     bands = (w.rows + m - 1) // m
     matrix, row, column = start // w.columns // bands, start // w.columns % bands * m, start % w.columns

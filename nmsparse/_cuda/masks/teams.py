@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._scores import team_width
 from .. import runtime
 from ..runtime import Array, ceil_div
 
@@ -34,7 +35,7 @@ def has_vectors(array: Array, axis: int, count: int) -> bool:
 
 def team_grid(array: Array, m: int) -> tuple[int, int]:
     """The grid and the threads that give each m×m block a ``Team``, as in blocks.cuh."""
-    width = max(4, 1 << (m - 1).bit_length())
+    width = team_width(m)
     threads = 128 if width <= runtime.WARP else 64
     return ceil_div(count_patches(array, m, m), threads // width), threads
 
