@@ -1,0 +1,79 @@
+"""How a checkpoint describes its packed tensors. docs/formats.md has the format.
+
+The command writes this description and the loader for transformers reads it, so it needs neither.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ._checks import check_pattern
+
+QUANT_METHOD = "nmsparse"
+FORMAT_VERSION = 1
+
+
+class PackedTensor(NamedTuple):
+    """A packed matrix of `shape` (out, in). If `transposed`, the dense tensor is stored as (in, out)."""
+
+    shape: tuple[int, int]
+    n: int
+    m: int
+    transposable: bool
+    transposed: bool
+
+    @property
+    def dense_shape(self) -> tuple[int, int]:
+        return (self.shape[1], self.shape[0]) if self.transposed else self.shape
+
+    @property
+    def values_shape(self) -> tuple[int, int]:
+        return self.shape[0], -(-self.shape[1] // self.m) * self.n
+
+    @property
+    def bitmap_shape(self) -> tuple[int, int]:
+        return self.shape[0], -(-self.shape[1] // 8)
+
+
+def bitmap_key(name: str) -> str:
+    """The key of the bitmap whose values are stored under `name`."""
+    return f"{name}_bitmap"
+
+
+def describe(tensors: Mapping[str, PackedTensor]) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint with these packed tensors, by their stored names."""
+    entries = {name: tensor._asdict() | {"shape": list(tensor.shape)} for name, tensor in tensors.items()}
+    return {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, "packed": entries}
+
+
+def is_ours(description: object) -> bool:
+    """Whether a `quantization_config` is in this format, of whatever version."""
+    return isinstance(description, dict) and description.get("quant_method") == QUANT_METHOD
+
+
+def packed_tensors(description: Mapping[str, Any], where: object) -> dict[str, PackedTensor]:
+    """The inverse of `describe`, for a description that was read from `where`."""
+    version = description.get("format_version")
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise ValueError(
+            f"{where} has packed format version {version!r}, not {FORMAT_VERSION}; upgrade nmsparse"
+        )
+    entries = description.get("packed")
+    if not isinstance(entries, dict):
+        raise ValueError(f"{where} is damaged: it does not list its packed tensors")
+    tensors = {}
+    for name, entry in entries.items():
+        try:
+            tensors[name] = _read_entry(entry)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{where} is damaged: its entry for {name!r} is not valid ({cause})") from None
+    return tensors
+
+
+def _read_entry(entry: Mapping[str, Any]) -> PackedTensor:
+    shape, flags = tuple(entry["shape"]), (entry["transposable"], entry["transposed"])
+    if len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError(f"the shape {list(shape)} is not that of a matrix")
+    if not all(isinstance(flag, bool) for flag in flags):
+        raise ValueError("transposable and transposed must be true or false")
+    return PackedTensor(shape, *check_pattern(entry["n"], entry["m"]), *flags)
