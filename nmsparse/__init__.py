@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ._lazy import on_request
 from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
 from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
+from .packed import NMMatrix, nm_matmul, nm_matmul_grad, pack
 from .pruning import prune_layer
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KSChain",
+    "NMMatrix",
     "apply_mask",
     "butterfly_patterns",
     "factorize",
@@ -22,6 +24,9 @@ __all__ = [
     "ks_matmul_grad",
     "monarch_patterns",
     "nm_mask",
+    "nm_matmul",
+    "nm_matmul_grad",
+    "pack",
     "prune_layer",
     "prune_model",
     "transposable_mask",

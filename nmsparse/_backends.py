@@ -5,8 +5,9 @@ nothing about them. Masks see (batch, rows, columns) arrays, and products see ma
 """
 
 import functools
+import importlib
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ._arrays import Array
 
@@ -47,6 +48,53 @@ class Backend(Protocol):
         dws: Sequence[Array | None],
         batch_last: bool,
     ) -> None: ...
+
+
+class Packed(NamedTuple):
+    """A packed matrix W of ``len(values)`` rows, as docs/packed.md describes it.
+
+    Its arrays have the right shapes, but the bitmap may hold anything. Results are then unspecified, yet no
+    kernel leaves its arrays. No result depends on a slot of ``values`` that the bitmap leaves unused.
+    """
+
+    values: Array
+    bitmap: Array
+    columns: int
+    n: int
+    m: int
+    transposable: bool
+
+
+class PackedBackend(Protocol):
+    """The kernels for packed matrices.
+
+    ``x``, ``y`` and ``dy`` hold one vector in each row, so with the batch last they are transposed views.
+    They share one dtype: that of the values, or float32 if the values have a half type.
+    """
+
+    def nm_pack(self, w: Array, mask: Array | None, packed: Packed) -> bool:
+        """Fill the contiguous ``packed``, and say whether ``mask`` covers every nonzero of ``w``.
+
+        The mask defaults to the nonzeros. The bitmap gets all of it, even where a group has more than n.
+        """
+
+    def nm_unpack(self, packed: Packed, w: Array) -> None:
+        """Fill the contiguous ``w``, which has the dtype of the values."""
+
+    def nm_check(self, packed: Packed) -> bool:
+        """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
+
+    def nm_matmul(self, x: Array, packed: Packed, y: Array, transposed: bool) -> None:
+        """y = x·Wᵀ, or x·W if ``transposed``."""
+
+    def nm_weight_grad(self, x: Array, dy: Array, packed: Packed) -> None:
+        """Fill the contiguous ``packed.values`` with dyᵀ·x at the kept positions, and unused slots with 0."""
+
+
+@functools.cache
+def select_packed(on_gpu: bool) -> PackedBackend:
+    """Like :func:`select`."""
+    return importlib.import_module(f"nmsparse.{'_cuda' if on_gpu else '_cpu'}.packed")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ._checks import check_pattern
+from .packed.layout import Layout
 
 QUANT_METHOD = "nmsparse"
 FORMAT_VERSION = 1
@@ -26,12 +27,16 @@ class PackedTensor(NamedTuple):
         return (self.shape[1], self.shape[0]) if self.transposed else self.shape
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.n, self.m, self.transposable)
+
+    @property
     def values_shape(self) -> tuple[int, int]:
-        return self.shape[0], -(-self.shape[1] // self.m) * self.n
+        return self.layout.values_shape
 
     @property
     def bitmap_shape(self) -> tuple[int, int]:
-        return self.shape[0], -(-self.shape[1] // 8)
+        return self.layout.bitmap_shape
 
 
 def bitmap_key(name: str) -> str:

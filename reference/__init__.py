@@ -4,6 +4,7 @@ from .bi_nm import bi_nm_masks, nm_mask
 from .greedy import greedy_mask
 from .kronecker import ks_dense, ks_factorize, ks_matmul, ks_matmul_grad
 from .optimal import optimal_mask
+from .packed import nm_matmul, nm_matmul_grad, pack, unpack
 from .pruning import prune_alps, prune_magnitude, prune_sparsegpt, prune_wanda
 from .tsenor import tsenor_mask, tsenor_plan
 
@@ -15,11 +16,15 @@ __all__ = [
     "ks_matmul",
     "ks_matmul_grad",
     "nm_mask",
+    "nm_matmul",
+    "nm_matmul_grad",
     "optimal_mask",
+    "pack",
     "prune_alps",
     "prune_magnitude",
     "prune_sparsegpt",
     "prune_wanda",
     "tsenor_mask",
     "tsenor_plan",
+    "unpack",
 ]

@@ -1,0 +1,54 @@
+"""What the products with Kronecker-sparse and with packed matrices share: shapes, results and operators."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from . import _arrays
+from ._arrays import Array
+
+
+def product_shape(x: Array, matrix: tuple[int, int], batch_last: bool, about: Any) -> tuple[int, ...]:
+    """The shape of the product of ``x`` and a matrix of this shape, which an error calls ``about``."""
+    rows, columns = matrix
+    if batch_last and x.ndim in (1, 2) and x.shape[0] == columns:
+        return rows, *x.shape[1:]
+    if not batch_last and x.ndim and x.shape[-1] == columns:
+        return *x.shape[:-1], rows
+    expected = f"({columns}, batch) with batch_last=True" if batch_last else f"(..., {columns})"
+    raise ValueError(f"x has shape {x.shape}, but {about} needs {expected}")
+
+
+def check_like_result(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse an ``out`` or a ``dy`` that differs from the product in dtype or shape."""
+    _arrays.check_dtype(name, array, [dtype])
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but the product has shape {shape}")
+
+
+def linear_operator(
+    shape: tuple[int, int], weights: np.dtype, xp: ModuleType, multiply: Callable[[Array, bool], Array]
+) -> Any:
+    """SciPy's or CuPy's ``LinearOperator`` for a matrix whose weights have this dtype.
+
+    ``multiply(x, transposed)`` gets real vectors in columns, at least as precise as float32 and the weights.
+    """
+    if xp is np:
+        from scipy.sparse.linalg import LinearOperator
+    else:
+        from cupyx.scipy.sparse.linalg import LinearOperator
+    dtype = np.dtype(np.float64 if weights == np.float64 else np.float32)
+
+    def product(x: Array, transposed: bool = False) -> Array:
+        if x.dtype.kind == "c":
+            return product(x.real, transposed) + 1j * product(x.imag, transposed)
+        return multiply(xp.asarray(x, dtype=np.promote_types(dtype, x.dtype)), transposed)
+
+    def adjoint(x: Array) -> Array:
+        return product(x, transposed=True)
+
+    return LinearOperator(
+        shape, matvec=product, rmatvec=adjoint, matmat=product, rmatmat=adjoint, dtype=dtype
+    )

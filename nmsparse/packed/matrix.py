@@ -1,0 +1,253 @@
+"""The packed matrix, and the public functions that make it and multiply by it."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from .. import _arrays, _backends
+from .._arrays import Array
+from .._checks import check_divisible
+from .._products import linear_operator
+from .faults import bitmap_fault, stray_weight
+from .layout import Layout, check_layout
+from .product import differentiate, expand, multiply
+
+
+class NMMatrix:
+    """An N:M sparse matrix W, stored as its kept weights and a bitmap of their positions.
+
+    :func:`pack` makes one from a dense matrix. This constructor takes stored arrays, and checks the bitmap.
+    The matrix refers to the caller's arrays, so it follows changes made to the values in place.
+
+    Parameters
+    ----------
+    values : array of shape (out, ⌈in/m⌉·n)
+        Each group of m columns has n slots: its kept weights in column order, then zeros.
+    bitmap : uint8 array of shape (out, ⌈in/8⌉)
+        ``np.packbits(mask, axis=1, bitorder="little")``.
+    shape : (out, in)
+    n, m : int
+        The pattern, with 1 <= n <= m <= 64.
+    transposable : bool
+        Whether the columns have the pattern too, which makes products with ``.T`` as fast.
+
+    Examples
+    --------
+    >>> p = NMMatrix(np.array([[5.0, 7.0]]), np.array([[0b1001]], np.uint8), (1, 4), 2, 4)
+    >>> p.to_dense()
+    array([[5., 0., 0., 7.]])
+    """
+
+    __array_ufunc__ = None  # So that NumPy leaves `x @ p` to __rmatmul__.
+
+    def __init__(
+        self,
+        values: Array,
+        bitmap: Array,
+        shape: tuple[int, int],
+        n: int,
+        m: int,
+        *,
+        transposable: bool = True,
+    ) -> None:
+        self._values, self._bitmap, self._transposed = values, bitmap, False
+        self._layout = check_layout(shape, n, m, transposable)
+        with _arrays.borrow(values=values, bitmap=bitmap) as call:
+            _check_bitmap(self._layout.operand(*call.arrays), call.on_gpu, "bitmap")
+
+    def __repr__(self) -> str:
+        kind = "transposable" if self.transposable else "ordinary"
+        return f"<NMMatrix {self.shape[0]}×{self.shape[1]}: {kind} {self.n}:{self.m}, {self.dtype}>"
+
+    @property
+    def values(self) -> Array:
+        """The kept weights. ``p.T`` has the same array as ``p``."""
+        return self._values
+
+    @property
+    def bitmap(self) -> Array:
+        """The kept positions. ``p.T`` has the same array as ``p``."""
+        return self._bitmap
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of the dense matrix."""
+        rows, columns = self._layout.shape
+        return (columns, rows) if self._transposed else (rows, columns)
+
+    @property
+    def n(self) -> int:
+        """The most weights that a group keeps."""
+        return self._layout.n
+
+    @property
+    def m(self) -> int:
+        """The length of a group."""
+        return self._layout.m
+
+    @property
+    def transposable(self) -> bool:
+        """Whether both the rows and the columns have the pattern."""
+        return self._layout.transposable
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the values, as their framework names it."""
+        if hasattr(self._values, "dtype"):
+            return self._values.dtype
+        with _arrays.borrow(values=self._values) as call:
+            return call.arrays[0].dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values and the bitmap."""
+        with _arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+            return sum(array.nbytes for array in call.arrays)
+
+    @property
+    def T(self) -> "NMMatrix":
+        """The transpose, which shares this matrix's arrays."""
+        other = copy.copy(self)
+        other._transposed = not self._transposed
+        return other
+
+    def __matmul__(self, x: Array) -> Array:
+        """W·x for a vector or a matrix."""
+        return nm_matmul(x, self, batch_last=True)
+
+    def __rmatmul__(self, x: Array) -> Array:
+        """x·W."""
+        return multiply(x, self._values, self._bitmap, self._layout, not self._transposed)
+
+    def to_dense(self) -> Array:
+        """W with the type, dtype and device of the values, and +0.0 wherever no weight is kept."""
+        return expand(self._values, self._bitmap, self._layout, self._transposed)
+
+    def as_linear_operator(self) -> Any:
+        """W as a ``LinearOperator``: SciPy's for host memory, and ``cupyx.scipy``'s for a GPU.
+
+        It takes NumPy or CuPy vectors of any real or complex dtype, and computes in the dtype that they and
+        the values promote to, float32 at least.
+        """
+        with _arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+            xp, (values, bitmap) = call.xp, call.arrays
+
+        def product(x: Array, transposed: bool) -> Array:
+            weights = values.astype(x.dtype, copy=False) if x.dtype == np.float64 else values
+            return multiply(x, weights, bitmap, self._layout, transposed != self._transposed, batch_last=True)
+
+        return linear_operator(self.shape, values.dtype, xp, product)
+
+
+def unchecked(values: Array, bitmap: Array, layout: Layout, transposed: bool = False) -> NMMatrix:
+    """A matrix from arrays that are known to be sound, or that hold no data yet."""
+    p = object.__new__(NMMatrix)
+    p._values, p._bitmap, p._layout, p._transposed = values, bitmap, layout, transposed
+    return p
+
+
+def parts_of(p: NMMatrix) -> tuple[Array, Array, Layout, bool]:
+    """The inverse of :func:`unchecked`."""
+    if not isinstance(p, NMMatrix):
+        raise TypeError(f"p must be an NMMatrix, got {type(p).__name__}; make one with pack")
+    return p._values, p._bitmap, p._layout, p._transposed
+
+
+def pack(
+    w: Array, n: int, m: int, *, mask: Array = None, transposable: bool = True, pad: bool = False
+) -> NMMatrix:
+    """Store an N:M sparse matrix compactly. Nothing is pruned: a matrix that breaks the pattern is refused.
+
+    Parameters
+    ----------
+    w : array of shape (out, in)
+        float16, bfloat16, float32 or float64.
+    n, m : int
+        The pattern, with 1 <= n <= m <= 64. A group may keep fewer than n.
+    mask : boolean array of shape (out, in), optional
+        The positions to keep, by default the nonzeros of ``w``. With it, a kept weight may be zero and
+        still gets a gradient. ``w`` must be zero outside it.
+    transposable : bool
+        Require the pattern of the columns too. Pass False for a mask from :func:`nm_mask`.
+    pad : bool
+        Accept sides that are no multiple of m.
+
+    Returns
+    -------
+    An :class:`NMMatrix` whose arrays have the type and device of ``w``.
+
+    Examples
+    --------
+    >>> p = pack(np.array([[0.0, 8.0], [7.0, 0.0]]), 1, 2)
+    >>> p.values, p.bitmap.ravel()
+    (array([[8.],
+           [7.]]), array([2, 1], dtype=uint8))
+    """
+    with _arrays.borrow(w=w, mask=mask) as call:
+        w, mask = call.arrays
+        _arrays.check_dtype("w", w, _arrays.FLOATS)
+        if w.ndim != 2:
+            raise ValueError(f"w must be a matrix, got shape {w.shape}")
+        layout = check_layout(w.shape, n, m, transposable)
+        check_divisible(w.shape, [0, 1] if transposable else [1], layout.m, pad)
+        if mask is not None:
+            _arrays.check_dtype("mask", mask, [np.dtype(bool)])
+            if mask.shape != w.shape:
+                raise ValueError(f"mask has shape {mask.shape}, but w has {w.shape}")
+        values = call.xp.empty(layout.values_shape, w.dtype)
+        bitmap = call.xp.empty(layout.bitmap_shape, np.uint8)
+        packed = layout.operand(values, bitmap)
+        if w.size and not _backends.select_packed(call.on_gpu).nm_pack(w, mask, packed):
+            raise ValueError(stray_weight(w, mask))
+        _check_bitmap(packed, call.on_gpu, "w" if mask is None else "mask")
+        return unchecked(call.give(values), call.give(bitmap), layout)
+
+
+def nm_matmul(x: Array, p: NMMatrix, *, batch_last: bool = False, out: Array = None) -> Array:
+    """x·Wᵀ for the packed matrix W, as a linear layer computes it. Pass ``p.T`` for x·W.
+
+    Parameters
+    ----------
+    x : array of shape (..., in), or (in, batch) if ``batch_last``
+        With the dtype of ``p``, or float32 if that is a half type. Half types accumulate in float32.
+    p : NMMatrix of shape (out, in)
+    batch_last : bool
+        Compute W·x in place of x·Wᵀ.
+    out : array, optional
+        Where to write the result. It may not overlap ``x`` or ``p``.
+
+    Returns
+    -------
+    An array of shape (..., out), or (out, batch), with the type and dtype of ``x``; ``out`` if that is given.
+
+    Examples
+    --------
+    >>> nm_matmul(np.array([1.0, 10.0]), pack(np.array([[0.0, 8.0], [7.0, 0.0]]), 1, 2))
+    array([80.,  7.])
+    """
+    return multiply(x, *parts_of(p), batch_last, out)
+
+
+def nm_matmul_grad(
+    x: Array, p: NMMatrix, dy: Array, *, batch_last: bool = False, need_dx: bool = True, need_dw: bool = True
+) -> tuple[Array, Array]:
+    """The gradients (dx, dw) of ``sum(dy * nm_matmul(x, p))``; one that is not needed is None.
+
+    dx is like ``x``. dw has the shape, layout and dtype of ``p.values``, with zeros in unused slots. It is
+    summed over the batch in float32 (float64 for float64).
+
+    Examples
+    --------
+    >>> p = pack(np.array([[0.0, 8.0], [7.0, 0.0]]), 1, 2)
+    >>> dx, dw = nm_matmul_grad(np.array([1.0, 10.0]), p, np.ones(2))
+    >>> dx, dw.ravel()
+    (array([7., 8.]), array([10.,  1.]))
+    """
+    values, bitmap, layout, transposed = parts_of(p)
+    return differentiate(x, values, bitmap, layout, dy, transposed, batch_last, need_dx, need_dw)
+
+
+def _check_bitmap(packed: _backends.Packed, on_gpu: bool, name: str) -> None:
+    if packed.bitmap.size and not _backends.select_packed(on_gpu).nm_check(packed):
+        raise ValueError(bitmap_fault(packed, name))
