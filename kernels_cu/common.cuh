@@ -23,7 +23,7 @@ template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A,
 template <class T> using Accumulator = Choose<is_same<T, double>, double, float>;
 
 // N elements that move together, 16 bytes at a time; N is a power of two.
-template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack { T at[N]; };
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector { T at[N]; };
 
 template <class To, class From> __device__ __forceinline__ To bit_cast(const From& from) {
     static_assert(sizeof(To) == sizeof(From));

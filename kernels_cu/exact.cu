@@ -1,5 +1,5 @@
 // The exact solver: price sweeps, then shortest augmenting paths.
-#include "blocks.cuh"
+#include "teams.cuh"
 
 // nmsparse/_scores.py derives these.
 constexpr float SCORE_CEILING = 535822336.0f;
@@ -16,7 +16,7 @@ constexpr int NO_MOVE = -(1 << 29);  // below the gain of any move
 constexpr u32 UNREACHED = ~0u;
 
 template <int M> struct Workspace {
-    Tiles<int, M> scores;
+    Squares<int, M> scores;
     Lines<int, M> prices;
     Lines<Bits<M>, M> rows;
 };
@@ -29,7 +29,7 @@ __device__ __forceinline__ int diagonal_noise(int diagonal) {
 
 template <int M>
 __device__ __forceinline__ void quantise(const Team<M>& team, Workspace<M>& work, const float (&magnitudes)[M], int noise) {
-    work.prices.at[threadIdx.x] = noise * diagonal_noise(team.lane) >> 10;
+    work.prices.at[threadIdx.x] = noise * diagonal_noise(team.member) >> 10;
     team.sync();
     int column[M];
 #pragma unroll
@@ -37,7 +37,7 @@ __device__ __forceinline__ void quantise(const Team<M>& team, Workspace<M>& work
     team.put_column(work.scores + team.first, column);
 }
 
-// The lane's row (or column) of scores, less the price that each crossing line's lane passes.
+// The member's row (or column) of scores, less the price that each crossing line's member passes.
 template <bool ROW, int M>
 __device__ __forceinline__ void priced_line(int (&line)[M], const Team<M>& team, Workspace<M>& work, int price) {
     int crossing[M];
@@ -56,7 +56,7 @@ __device__ __forceinline__ int price_line(const Team<M>& team, Workspace<M>& wor
     return (pair.above >> 1) + (pair.below >> 1);
 }
 
-// Keep each row's N best at the column prices v. Return the rows that the lane's column keeps.
+// Keep each row's N best at the column prices v. Return the rows that the member's column keeps.
 template <int N, int M> __device__ __forceinline__ Bits<M> keep_best(const Team<M>& team, Workspace<M>& work, int v) {
     int line[M], sorted[M];
     priced_line<true>(line, team, work, v);
@@ -71,38 +71,38 @@ template <int N, int M> __device__ __forceinline__ Bits<M> keep_best(const Team<
     }
     // Ties at the bound kept too many. Each row sheds from its own diagonal on, which spreads the load.
     while (count_bits(columns) > N) {
-        const Bits<M> ahead = tied >> team.lane << team.lane, shed = Bits<M>(1) << lowest_bit(ahead ? ahead : tied);
+        const Bits<M> ahead = tied >> team.member << team.member, shed = Bits<M>(1) << lowest_bit(ahead ? ahead : tied);
         columns ^= shed;
         tied ^= shed;
     }
     Bits<M> rows[M], kept = 0;
     team.exchange(rows, columns, work.rows);
 #pragma unroll
-    for (int i = 0; i < M; ++i) kept |= (rows[i] >> team.lane & 1) << i;
+    for (int i = 0; i < M; ++i) kept |= (rows[i] >> team.member & 1) << i;
     return kept;
 }
 
 // Dijkstra over columns, from `source` to the nearest of `goals`, which it returns. It raises the prices on
 // the way and leaves each column's predecessor in `parent`.
 template <int M>
-__device__ __forceinline__ int shortest_path(const Team<M>& team, Tile<int, M> scores, const int (&column)[M],
+__device__ __forceinline__ int shortest_path(const Team<M>& team, Square<int, M> scores, const int (&column)[M],
                                              Bits<M> kept, int source, Bits<M> goals, int& v, int& parent) {
-    u32 distance = team.lane == source ? 0 : UNREACHED, reach = 0;
+    u32 distance = team.member == source ? 0 : UNREACHED, reach = 0;
     bool settled = !team.real;
     int j = source;
     while (team.any_in_step(!(goals >> j & 1))) {
         const bool searching = !(goals >> j & 1);
-        // The best gain, over the rows that keep column j, of moving that cell to this lane's column.
-        const Bits<M> movable = team.from_lane(kept, j) & ~kept;
+        // The best gain, over the rows that keep column j, of moving that cell to this member's column.
+        const Bits<M> movable = team.from_member(kept, j) & ~kept;
         int gain = NO_MOVE;
 #pragma unroll
         for (int i = 0; i < M; ++i) {
             const int leaving = scores[i][j];
             if (movable >> i & 1) gain = max(gain, column[i] - leaving);
         }
-        const u32 through = reach + u32(v) - u32(team.from_lane(v, j)) - u32(gain);
+        const u32 through = reach + u32(v) - u32(team.from_member(v, j)) - u32(gain);
         if (searching && movable && through < distance) distance = through, parent = j;
-        settled |= team.lane == j;
+        settled |= team.member == j;
 
         const u32 open = settled ? UNREACHED : distance, nearest = ~team.largest(~open);
         const Bits<M> next = team.ballot(open == nearest);
@@ -114,7 +114,7 @@ __device__ __forceinline__ int shortest_path(const Team<M>& team, Tile<int, M> s
 
 // Move cells from overfull columns to short ones, each along a cheapest path.
 template <int N, int M>
-__device__ __forceinline__ void mend(const Team<M>& team, Tile<int, M> scores, Bits<M>& kept, int& v) {
+__device__ __forceinline__ void mend(const Team<M>& team, Square<int, M> scores, Bits<M>& kept, int& v) {
     while (team.any_in_step(count_bits(kept) > N)) {
         const Bits<M> over = team.ballot(count_bits(kept) > N), wanting = team.ballot(count_bits(kept) < N);
         int column[M], parent = 0;
@@ -123,11 +123,11 @@ __device__ __forceinline__ void mend(const Team<M>& team, Tile<int, M> scores, B
         const int source = lowest_bit(over);
         int k = shortest_path(team, scores, column, kept, source, over ? wanting : 1, v, parent);
         while (team.any_in_step(k != source)) {
-            const int j = team.from_lane(parent, k);
-            const Bits<M> movable = team.from_lane(kept, j) & ~team.from_lane(kept, k);
-            const int i = team.best_lane(movable >> team.lane & 1 ? scores[team.lane][k] - scores[team.lane][j] : NO_MOVE);
+            const int j = team.from_member(parent, k);
+            const Bits<M> movable = team.from_member(kept, j) & ~team.from_member(kept, k);
+            const int i = team.best_member(movable >> team.member & 1 ? scores[team.member][k] - scores[team.member][j] : NO_MOVE);
             if (k != source) {
-                if (team.lane == j || team.lane == k) kept ^= Bits<M>(1) << i;
+                if (team.member == j || team.member == k) kept ^= Bits<M>(1) << i;
                 k = j;
             }
         }
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) exact(const T* __re
 #pragma unroll 1
         for (int sweep = 0; sweep < SWEEPS; ++sweep) {
             v = price_line<false, N>(team, work, price_line<true, N>(team, work, v));
-            v -= team.from_lane(v, 0);  // Only differences matter; this keeps the prices within 32 bits.
+            v -= team.from_member(v, 0);  // Only differences matter; this keeps the prices within 32 bits.
         }
         Bits<M> kept = keep_best<N>(team, work, v);
         mend<N>(team, work.scores + team.first, kept, v);
@@ -178,5 +178,5 @@ __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) exact(const T* __re
         if (zoomed || !team.any_in_step(coarse)) break;
         magnify<N>(magnitudes, team, work, v);
     }
-    store_mask<M>(mask, shape, block, team.lane, result);
+    store_mask<M>(mask, shape, block, team.member, result);
 }

@@ -47,8 +47,8 @@ template <int N> __device__ __forceinline__ void best_pairs(Option (&best)[FILLS
     }
 }
 
-// PACKED: rows are contiguous and aligned, and no block is cut, so a block's row is one load and one store.
-template <class T, int N, bool PACKED>
+// IN_VECTORS: rows are contiguous and aligned, and no block is cut, so a block's row is one load and one store.
+template <class T, int N, bool IN_VECTORS>
 __global__ void __launch_bounds__(EXACT4_THREADS) exact4(const T* __restrict__ w, Matrices shape, bool* __restrict__ mask, u64* first_bad) {
     const Patch block = locate<4, 4>(shape, u64(blockIdx.x) * EXACT4_THREADS + threadIdx.x);
     if (block.height == 0) return;
@@ -57,11 +57,11 @@ __global__ void __launch_bounds__(EXACT4_THREADS) exact4(const T* __restrict__ w
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
         const i64 at = block.source + i * shape.row_stride;
-        Pack<T, 4> row;
-        if constexpr (PACKED) row = *reinterpret_cast<const Pack<T, 4>*>(w + at);
+        Vector<T, 4> row;
+        if constexpr (IN_VECTORS) row = *reinterpret_cast<const Vector<T, 4>*>(w + at);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-            if constexpr (PACKED) keys[4 * i + j] = key_of(row.at[j]);
+            if constexpr (IN_VECTORS) keys[4 * i + j] = key_of(row.at[j]);
             else keys[4 * i + j] = i < block.height && j < block.length ? key_of(w[at + j * shape.column_stride]) : 0;
         }
     }
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(EXACT4_THREADS) exact4(const T* __restrict__ w
     for (int i = 0; i < 4; ++i) {
         const i64 at = block.target + i * shape.columns;
         const u32 row = best.mask >> 4 * i & 15;
-        if constexpr (PACKED) {
+        if constexpr (IN_VECTORS) {
             *reinterpret_cast<u32*>(mask + at) = row * 0x204081u & 0x1010101u;  // bit j becomes byte j
         } else {
 #pragma unroll

@@ -1,4 +1,4 @@
-// dw = dy^T x for each group and lane, and dx = dy w from the same read of dy where the block fits.
+// dw = dy^T x for each group and strand, and dx = dy w from the same read of dy where the block fits.
 #include "ks_product.cuh"
 
 // A block sums one tile of dw over split blockIdx.y of the batch, into that split's own copy of dw, so
@@ -9,9 +9,9 @@ __global__ void __launch_bounds__(THREADS, 1)
 ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_view, T* dx, View dx_view,
         Accumulator<T>* partials, View dw_view, i64 dw_size, Schedule schedule, i64 rows_per_split) {
     constexpr bool WITH_DX = !is_same<DxPart, void>;
-    using W = Tile<T, Dy::COLUMNS, X::COLUMNS, X::LANES, false>;
+    using W = Tile<T, Dy::COLUMNS, X::COLUMNS, X::STRANDS, false>;
 
-    const Index corner = schedule.corner(W::ROWS, W::COLUMNS, W::LANES);
+    const Index corner = schedule.corner(W::ROWS, W::COLUMNS, W::STRANDS);
     if (corner.row >= dw_view.rows) return;
     const i64 first_row = blockIdx.y * rows_per_split;
     const int steps = ceil_div(min(rows_per_split, x_view.rows - first_row), X::ROWS);
@@ -21,9 +21,9 @@ ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_v
     const W w_tile{(dy_tiles + STAGES).data};
     if constexpr (WITH_DX) Cursor<W, THREADS>(w, w_view, corner).load(w_tile);  // arrives with the first step
 
-    Cursor<X, THREADS> x_at(x, x_view, {corner.group, first_row, corner.column, corner.lane});
-    Cursor<Dy, THREADS> dy_at(dy, dy_view, {corner.group, first_row, corner.row, corner.lane});
-    Cursor<X, THREADS, T> dx_at(dx, dx_view, {corner.group, first_row, 0, corner.lane});
+    Cursor<X, THREADS> x_at(x, x_view, {corner.group, first_row, corner.column, corner.strand});
+    Cursor<Dy, THREADS> dy_at(dy, dy_view, {corner.group, first_row, corner.row, corner.strand});
+    Cursor<X, THREADS, T> dx_at(dx, dx_view, {corner.group, first_row, 0, corner.strand});
     constexpr Index STEP = {0, X::ROWS, 0, 0};
     const auto load = [&](int stage) {
         x_at.load(x_tiles + stage);

@@ -1,7 +1,7 @@
 // Blocks of at most 4x4, such as butterflies: a thread keeps its weights in registers and walks the batch.
 #include "ks_view.cuh"
 
-// A thread's V neighbouring elements of each column of an array: V lanes, or V rows if ALONG_ROWS.
+// A thread's V neighbouring elements of each column of an array: V strands, or V rows if ALONG_ROWS.
 template <class T, int V, bool ALONG_ROWS> struct Strip {
     using Sum = Accumulator<T>;
 
@@ -13,7 +13,7 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
 #pragma unroll
             for (int k = 0; k < COLUMNS; ++k) {
                 const Bits bits = *reinterpret_cast<const Bits*>(first + k * view.column_stride);
-                const Pack<T, V> vector = bit_cast<Pack<T, V>>(bits);
+                const Vector<T, V> vector = bit_cast<Vector<T, V>>(bits);
 #pragma unroll
                 for (int v = 0; v < V; ++v) values[k][v] = Sum(vector.at[v]);
             }
@@ -28,7 +28,7 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
 
     __device__ __forceinline__ static void store(const Sum (&values)[V], T* array, const View& view, Index at) {
         T* first = array + view.offset(at);
-        const Pack<T, V> vector = round_to<T>(values);
+        const Vector<T, V> vector = round_to<T>(values);
         if (V == 1 || view.vectorized) {
             // Beside the other branch, the compiler splits a plain store into words.
             if constexpr (BYTES == 8 || BYTES == 16) __stwb(reinterpret_cast<Bits*>(first), bit_cast<Bits>(vector));
@@ -43,13 +43,13 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
 
 private:
     static constexpr int BYTES = V * sizeof(T);
-    using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, Choose<BYTES == 4, u32, Pack<T, V>>>>;
+    using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, Choose<BYTES == 4, u32, Vector<T, V>>>>;
 
     __device__ __forceinline__ static i64 stride(const View& view) {
-        return ALONG_ROWS ? view.row_stride : view.lane_stride;
+        return ALONG_ROWS ? view.row_stride : view.strand_stride;
     }
     __device__ __forceinline__ static int length(const View& view, Index at) {
-        return at_most(ALONG_ROWS ? view.rows - at.row : view.lanes - at.lane, V);
+        return at_most(ALONG_ROWS ? view.rows - at.row : view.strands - at.strand, V);
     }
 };
 
@@ -60,56 +60,56 @@ template <class Sum> __device__ __forceinline__ Sum warp_sum(Sum sum) {
 }
 
 // y = x w^T if PRODUCT; partials[split] = dy^T x over the split's rows if GRADIENT. The backward pass
-// runs both with w transposed, so that its x is the caller's dy. A thread owns V lanes of a group; if
-// BATCH_INNER a warp owns one lane, and each thread V rows at a time. Splits take turns at the rows.
+// runs both with w transposed, so that its x is the caller's dy. A thread owns V strands of a group; if
+// BATCH_INNER a warp owns one strand, and each thread V rows at a time. Splits take turns at the rows.
 template <class T, int B, int C, int V, bool BATCH_INNER, bool PRODUCT, bool GRADIENT, int THREADS>
 __global__ void __launch_bounds__(THREADS)
 ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_view, T* y, View y_view,
          Accumulator<T>* partials, View dw_view, i64 dw_size, i64 groups, i64 splits) {
     using Sum = Accumulator<T>;
     using Activations = Strip<T, V, BATCH_INNER>;
-    constexpr int LANES = BATCH_INNER ? 1 : V, TEAM = BATCH_INNER ? WARP : 1, ROWS = BATCH_INNER ? V : 1;
+    constexpr int STRANDS = BATCH_INNER ? 1 : V, TEAM = BATCH_INNER ? WARP : 1, ROWS = BATCH_INNER ? V : 1;
 
     // Neighbouring teams take neighbouring memory.
-    const i64 lane_tiles = ceil_div(x_view.lanes, LANES), stacks = groups * lane_tiles;
+    const i64 strand_tiles = ceil_div(x_view.strands, STRANDS), stacks = groups * strand_tiles;
     const i64 team = (i64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
     if (team >= stacks * splits) return;
     const i64 stack = BATCH_INNER ? team / splits : team % stacks;
     const i64 split = BATCH_INNER ? team % splits : team / stacks;
-    const i64 group = stack / lane_tiles, lane = stack % lane_tiles * LANES;
+    const i64 group = stack / strand_tiles, strand = stack % strand_tiles * STRANDS;
     const int member = threadIdx.x % TEAM;
 
-    Sum weights[B][C][LANES], dw[B][C][LANES] = {};
+    Sum weights[B][C][STRANDS], dw[B][C][STRANDS] = {};
 #pragma unroll
     for (int j = 0; j < B; ++j) {
-        if constexpr (PRODUCT) Strip<T, LANES, false>::load(weights[j], w, w_view, {group, j, 0, lane});
+        if constexpr (PRODUCT) Strip<T, STRANDS, false>::load(weights[j], w, w_view, {group, j, 0, strand});
     }
 
 #pragma unroll 1
     for (i64 row = (split * TEAM + member) * ROWS; row < x_view.rows; row += splits * TEAM * ROWS) {
         Sum xs[C][V], dys[B][V];
-        Activations::load(xs, x, x_view, {group, row, 0, lane});
-        if constexpr (GRADIENT) Activations::load(dys, dy, dy_view, {group, row, 0, lane});
+        Activations::load(xs, x, x_view, {group, row, 0, strand});
+        if constexpr (GRADIENT) Activations::load(dys, dy, dy_view, {group, row, 0, strand});
 #pragma unroll
         for (int j = 0; j < B; ++j) {
             Sum ys[V] = {};
 #pragma unroll
             for (int i = 0; i < C * V; ++i) {
                 const int k = i / V, v = i % V;
-                if constexpr (PRODUCT) ys[v] += weights[j][k][v % LANES] * xs[k][v];
-                if constexpr (GRADIENT) dw[j][k][v % LANES] += dys[j][v] * xs[k][v];
+                if constexpr (PRODUCT) ys[v] += weights[j][k][v % STRANDS] * xs[k][v];
+                if constexpr (GRADIENT) dw[j][k][v % STRANDS] += dys[j][v] * xs[k][v];
             }
-            if constexpr (PRODUCT) Activations::store(ys, y, y_view, {group, row, j, lane});
+            if constexpr (PRODUCT) Activations::store(ys, y, y_view, {group, row, j, strand});
         }
     }
 
     if constexpr (GRADIENT) {
 #pragma unroll
         for (int i = 0; i < B * C; ++i) {
-            Sum(&sums)[LANES] = dw[i / C][i % C];
+            Sum(&sums)[STRANDS] = dw[i / C][i % C];
             if constexpr (BATCH_INNER) sums[0] = warp_sum(sums[0]);
-            const Index at = {group, i / C, i % C, lane};
-            if (member == 0) Strip<Sum, LANES, false>::store(sums, partials + split * dw_size, dw_view, at);
+            const Index at = {group, i / C, i % C, strand};
+            if (member == 0) Strip<Sum, STRANDS, false>::store(sums, partials + split * dw_size, dw_view, at);
         }
     }
 }

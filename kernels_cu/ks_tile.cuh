@@ -2,18 +2,18 @@
 #include "ks_view.cuh"
 #include "ptx.cuh"
 
-// ROWS x COLUMNS of LANES adjacent matrices. The lanes are innermost, as in global memory, so a tile is
+// ROWS x COLUMNS of STRANDS adjacent matrices. The strands are innermost, as in global memory, so a tile is
 // copied as it lies: in lines, which are its rows, or its columns if COLUMN_MAJOR.
-template <class Element, int ROWS_, int COLUMNS_, int LANES_, bool COLUMN_MAJOR_> struct Tile {
+template <class Element, int ROWS_, int COLUMNS_, int STRANDS_, bool COLUMN_MAJOR_> struct Tile {
     using T = Element;
-    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, LANES = LANES_;
+    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, STRANDS = STRANDS_;
     static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
-    using Transposed = Tile<T, COLUMNS, ROWS, LANES, !COLUMN_MAJOR>;
+    using Transposed = Tile<T, COLUMNS, ROWS, STRANDS, !COLUMN_MAJOR>;
 
     static constexpr int VECTOR = 16 / sizeof(T);
     static constexpr int LINES = COLUMN_MAJOR ? COLUMNS : ROWS;
     static constexpr int POSITIONS = COLUMN_MAJOR ? ROWS : COLUMNS;
-    static constexpr int WIDTH = POSITIONS * LANES;
+    static constexpr int WIDTH = POSITIONS * STRANDS;
     // Lines lie an odd multiple of 32 bytes apart, or 48 bytes if they are that short.
     static constexpr bool SHORT = WIDTH == 2 * VECTOR;
     static constexpr int PITCH = (SHORT ? 3 : ceil_div(WIDTH, 4 * VECTOR) * 4 + 2) * VECTOR;
@@ -25,14 +25,14 @@ template <class Element, int ROWS_, int COLUMNS_, int LANES_, bool COLUMN_MAJOR_
     __device__ __forceinline__ Transposed transposed() const { return {data}; }
     __device__ __forceinline__ Tile operator+(int tiles) const { return {data + tiles * SIZE}; }
 
-    __device__ __forceinline__ T* at(int row, int column, int lane) const {
-        return (COLUMN_MAJOR ? line_start(column) + row * LANES : line_start(row) + column * LANES) + lane;
+    __device__ __forceinline__ T* at(int row, int column, int strand) const {
+        return (COLUMN_MAJOR ? line_start(column) + row * STRANDS : line_start(row) + column * STRANDS) + strand;
     }
 
     // The pitch spreads four lines over the banks. Shifting half of the lines by 16 bytes spreads eight;
     // where a warp reads only half of each position's 32 bytes, neighbouring lines must interleave.
     __device__ __forceinline__ static int line_offset(int line) {
-        constexpr bool HALVES = sizeof(T) == 2 && LANES == 16;
+        constexpr bool HALVES = sizeof(T) == 2 && STRANDS == 16;
         return line * PITCH + (SHORT ? 0 : (HALVES ? line : line >> 2) & 1) * VECTOR;
     }
     __device__ __forceinline__ T* line_start(int line) const { return data + line_offset(line); }
@@ -41,16 +41,16 @@ template <class Element, int ROWS_, int COLUMNS_, int LANES_, bool COLUMN_MAJOR_
 // The part of a global array that a tile covers, by line and by element within a line.
 template <class Tile> struct Window {
     using T = typename Tile::T;
-    i64 line_stride, position_stride, lane_stride;
-    int lines, positions, lanes;
+    i64 line_stride, position_stride, strand_stride;
+    int lines, positions, strands;
 
     __device__ __forceinline__ i64 offset(u32 line, u32 element) const {
-        return line * line_stride + element / Tile::LANES * position_stride + element % Tile::LANES * lane_stride;
+        return line * line_stride + element / Tile::STRANDS * position_stride + element % Tile::STRANDS * strand_stride;
     }
 
     // How many lines have this element within the array.
     __device__ __forceinline__ int lines_with(u32 element) const {
-        return int(element / Tile::LANES) < positions && int(element % Tile::LANES) < lanes ? lines : 0;
+        return int(element / Tile::STRANDS) < positions && int(element % Tile::STRANDS) < strands ? lines : 0;
     }
 
     // Neighbouring threads follow the shorter stride, so that a transposed array still coalesces.
@@ -75,13 +75,13 @@ __device__ __forceinline__ void gather(Tile tile, const T* corner, Window<Tile> 
     } else {  // no asynchronous copy is this narrow, so keep several plain loads in flight
         constexpr int RUN = 4;
         window.template for_each_run<RUN>([&](int line, int first) {
-            Pack<u16, RUN> run = {};
+            Vector<u16, RUN> run = {};
 #pragma unroll
             for (int i = 0; i < RUN; ++i) {
                 const T* address = corner + window.offset(line, first + i);
                 if (line < window.lines_with(first + i)) run.at[i] = bit_cast<u16>(*address);
             }
-            *reinterpret_cast<Pack<u16, RUN>*>(tile.line_start(line) + first) = run;
+            *reinterpret_cast<Vector<u16, RUN>*>(tile.line_start(line) + first) = run;
         });
     }
 }
@@ -105,19 +105,19 @@ template <class Tile, int THREADS, class Element = const typename Tile::T> class
 
     const View& view;
     const u32 my_line = threadIdx.x / ACROSS, my_element = threadIdx.x % ACROSS * Tile::VECTOR;
-    // From the tile's corner to the array's edges. Registers are scarce, and no block goes FAR in rows or lanes.
+    // From the tile's corner to the array's edges. Registers are scarce, and no block goes FAR in rows or strands.
     static constexpr int FAR = 1 << 30;
-    int rows_left, lanes_left;
+    int rows_left, strands_left;
     i64 columns_left;
     Element* mine;  // this thread's first vector of the tile
 
     __device__ __forceinline__ Window<Tile> window() const {
         const int rows = min(rows_left, Tile::ROWS), columns = at_most(columns_left, Tile::COLUMNS);
-        const int lanes = Tile::LANES == 1 ? 1 : min(lanes_left, Tile::LANES);
+        const int strands = Tile::STRANDS == 1 ? 1 : min(strands_left, Tile::STRANDS);
         if constexpr (Tile::COLUMN_MAJOR) {
-            return {view.column_stride, view.row_stride, view.lane_stride, columns, rows, lanes};
+            return {view.column_stride, view.row_stride, view.strand_stride, columns, rows, strands};
         }
-        return {view.row_stride, view.column_stride, view.lane_stride, rows, columns, lanes};
+        return {view.row_stride, view.column_stride, view.strand_stride, rows, columns, strands};
     }
 
     __device__ __forceinline__ i64 my_offset() const { return window().offset(my_line, my_element); }
@@ -140,14 +140,14 @@ template <class Tile, int THREADS, class Element = const typename Tile::T> class
 public:
     __device__ __forceinline__ Cursor(Element* array, const View& view, Index corner) : view(view) {
         rows_left = at_most(view.rows - corner.row, FAR);
-        lanes_left = at_most(view.lanes - corner.lane, FAR);
+        strands_left = at_most(view.strands - corner.strand, FAR);
         columns_left = view.columns - corner.column;
         mine = array + view.offset(corner) + my_offset();
     }
 
     __device__ __forceinline__ void move(Index by) {
         rows_left -= by.row;
-        lanes_left -= by.lane;
+        strands_left -= by.strand;
         columns_left -= by.column;
         mine += view.offset(by);
     }
@@ -197,12 +197,12 @@ public:
 };
 
 // Which output a block computes. Blocks that run at the same time should find each other's reads in L2,
-// so the index runs over, fastest first: lane tiles that share cache lines, a band of row tiles, the
-// column tiles, the remaining lane tiles and the groups, and the bands.
+// so the index runs over, fastest first: strand tiles that share cache lines, a band of row tiles, the
+// column tiles, the remaining strand tiles and the groups, and the bands.
 struct Schedule {
-    u32 near_tiles, band, column_tiles, far_tiles, lane_tiles;
+    u32 near_tiles, band, column_tiles, far_tiles, strand_tiles;
 
-    __device__ __forceinline__ Index corner(i64 rows, int columns, int lanes) const {
+    __device__ __forceinline__ Index corner(i64 rows, int columns, int strands) const {
         u32 rest = blockIdx.x;
         const auto take = [&](u32 count) {
             const u32 digit = rest % count;
@@ -211,7 +211,7 @@ struct Schedule {
         };
         const u32 near = take(near_tiles), in_band = take(band), column_tile = take(column_tiles);
         const u32 stack = take(far_tiles) * near_tiles + near;
-        return {stack / lane_tiles, (rest * band + in_band) * rows, i64(column_tile) * columns,
-                i64(stack % lane_tiles) * lanes};
+        return {stack / strand_tiles, (rest * band + in_band) * rows, i64(column_tile) * columns,
+                i64(stack % strand_tiles) * strands};
     }
 };

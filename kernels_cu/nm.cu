@@ -4,15 +4,15 @@
 
 constexpr int NM_THREADS = 128;
 
-// PACKED: each group is whole, contiguous and aligned, in the input and in the mask, and M is a power of two.
-template <class T, int N, int M, bool PACKED>
+// IN_VECTORS: each group is whole, contiguous and aligned, in the input and in the mask, and M is a power of two.
+template <class T, int N, int M, bool IN_VECTORS>
 __global__ void __launch_bounds__(NM_THREADS) nm(const T* __restrict__ w, Matrices shape, bool* __restrict__ mask, u64* first_bad) {
     const Patch group = locate<M, 1>(shape, u64(blockIdx.x) * NM_THREADS + threadIdx.x);
     if (group.height == 0) return;
 
     Key<T> keys[M];
-    if constexpr (PACKED) {
-        const auto values = *reinterpret_cast<const Pack<T, M>*>(w + group.source);
+    if constexpr (IN_VECTORS) {
+        const auto values = *reinterpret_cast<const Vector<T, M>*>(w + group.source);
 #pragma unroll
         for (int k = 0; k < M; ++k) keys[k] = key_of(values.at[k]);
     } else {
@@ -31,13 +31,13 @@ __global__ void __launch_bounds__(NM_THREADS) nm(const T* __restrict__ w, Matric
     int room = N;  // for keys equal to the bound, of which the first are kept
 #pragma unroll
     for (int k = 0; k < M; ++k) room -= keys[k] > bound;
-    Pack<bool, PACKED ? M : 1> packed;
+    Vector<bool, IN_VECTORS ? M : 1> kept;
 #pragma unroll
     for (int k = 0; k < M; ++k) {
         const bool keep = keys[k] > bound || (keys[k] == bound && room > 0);
         room -= keys[k] == bound;
-        if constexpr (PACKED) packed.at[k] = keep;
+        if constexpr (IN_VECTORS) kept.at[k] = keep;
         else if (k < group.height) mask[group.target + k * shape.columns] = keep;
     }
-    if constexpr (PACKED) *reinterpret_cast<Pack<bool, M>*>(mask + group.target) = packed;
+    if constexpr (IN_VECTORS) *reinterpret_cast<Vector<bool, M>*>(mask + group.target) = kept;
 }

@@ -1,5 +1,5 @@
 // Applying a mask and checking a pattern.
-#include "blocks.cuh"
+#include "teams.cuh"
 
 constexpr int APPLY_THREADS = 256;
 
@@ -10,18 +10,18 @@ __global__ void __launch_bounds__(APPLY_THREADS) apply_mask(const Word* __restri
     const Patch run = locate<1, COUNT>(shape, number);
     if (run.height == 0) return;
     mask_shape.rows = shape.rows, mask_shape.columns = shape.columns;  // Equal anyway; this shares the divisions.
-    const auto keep = *reinterpret_cast<const Pack<u8, COUNT>*>(mask + locate<1, COUNT>(mask_shape, number).source);
-    auto values = *reinterpret_cast<const Pack<Word, COUNT>*>(w + run.source);
+    const auto keep = *reinterpret_cast<const Vector<u8, COUNT>*>(mask + locate<1, COUNT>(mask_shape, number).source);
+    auto values = *reinterpret_cast<const Vector<Word, COUNT>*>(w + run.source);
 #pragma unroll
     for (int k = 0; k < COUNT; ++k) values.at[k] = keep.at[k] ? values.at[k] : 0;
-    *reinterpret_cast<Pack<Word, COUNT>*>(out + run.target) = values;
+    *reinterpret_cast<Vector<Word, COUNT>*>(out + run.target) = values;
 }
 
 template <class T, int M>
 __global__ void __launch_bounds__(THREADS<M>) is_transposable(const T* __restrict__ a, Matrices shape, int n, u32* broken) {
     const Team<M> team;
     Key<T> keys[M];
-    load_keys(keys, a, shape, locate<M, M>(shape, team.block_number()), team.lane);
+    load_keys(keys, a, shape, locate<M, M>(shape, team.block_number()), team.member);
     int in_column = 0, fullest_row = 0;
 #pragma unroll
     for (int i = 0; i < M; ++i) {

@@ -1,7 +1,7 @@
 // TSENOR: Dykstra's projections, then greedy rounding and local search.
 //
 // The product T = S·Q of the paper's two matrices is always kernel[i][j]·u[i]·v[j], and S = min(T, 1), so only
-// the scalings u and v change. A lane holds its row and its column of the kernel in registers.
+// the scalings u and v change. A member holds its row and its column of the kernel in registers.
 #include "greedy.cu"
 
 // nmsparse/_scores.py derives these.
@@ -13,14 +13,14 @@ constexpr float LOG2_E = 1.44269504f;
 
 template <int M> struct Dykstra {
     const Team<M>& team;
-    Tile<float, M> scores;
+    Square<float, M> scores;
     Lines<float, M>& lines;
     float slope;
-    float f = 0, g = 0;  // the exponents taken out of the lane's row and column
+    float f = 0, g = 0;  // the exponents taken out of the member's row and column
     float u = 1, v = 1;
     float row[M], column[M];
 
-    // The exponents tau·log2(e)·scores - f - g of the lane's row or column, rounded alike in both.
+    // The exponents tau·log2(e)·scores - f - g of the member's row or column, rounded alike in both.
     template <bool ROW> __device__ __forceinline__ void exponents(float (&line)[M]) {
         float crossing[M];
         team.exchange(crossing, ROW ? g : f, lines);
@@ -87,9 +87,9 @@ template <int M> struct Dykstra {
     }
 };
 
-// The lane's column of T, the plan before its last capping.
+// The member's column of T, the plan before its last capping.
 template <int N, int M>
-__device__ __forceinline__ void dykstra(float (&plan)[M], const Team<M>& team, Tile<float, M> scores, float tau, int iterations) {
+__device__ __forceinline__ void dykstra(float (&plan)[M], const Team<M>& team, Square<float, M> scores, float tau, int iterations) {
     __shared__ Lines<float, M> lines;
     Dykstra<M> state{team, scores, lines, tau * LOG2_E};
     state.first_iteration(N);
@@ -108,9 +108,9 @@ template <class T, int N, int M, class Out>
 __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) tsenor(const T* __restrict__ w, Matrices shape, Out* __restrict__ out, u64* first_bad, float tau, int iterations) {
     const Team<M> team;
     const Patch block = locate<M, M>(shape, team.block_number());
-    const Tile<float, M> scores = load_score_tile(w, shape, block, team, first_bad);
+    const Square<float, M> scores = load_score_square(w, shape, block, team, first_bad);
     float plan[M];
     dykstra<N>(plan, team, scores, tau, iterations);
-    if constexpr (is_same<Out, bool>) store_mask<M>(out, shape, block, team.lane, round_and_search<N>(team, plan, scores));
-    else store_column<M>(out, shape, block, team.lane, [&](int i) { return fminf(plan[i], 1); });
+    if constexpr (is_same<Out, bool>) store_mask<M>(out, shape, block, team.member, round_and_search<N>(team, plan, scores));
+    else store_column<M>(out, shape, block, team.member, [&](int i) { return fminf(plan[i], 1); });
 }

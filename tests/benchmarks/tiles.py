@@ -34,7 +34,7 @@ def run(bench):
         _, b, c, d = pattern
         x, (w,) = operands(bench, [pattern], 8 if bench.tiny else PAPER_BATCH, torch.bfloat16)
         dtype, expected, calls = _arrays.bfloat16(), by_einsum(x, w), {}
-        first = next(ks_tiling.forward(dtype, b, c, ks_tiling.tile_lanes(dtype, d, batch_inner=False)))
+        first = next(ks_tiling.forward(dtype, b, c, ks_tiling.tile_strands(dtype, d, batch_inner=False)))
         for tiling in [None, *neighbours(first)][: 3 if bench.tiny else None]:
             try:
                 y = multiply(x, w, tiling)

@@ -66,10 +66,12 @@ def work(launch, patterns, batch, itemsize):
     if name == "ks_small":
         vector = int(launch.kernel.expression.split(", ")[3])
         return Work([batch * a * d / vector / launch.threads], batch * a * d * (b + c) * itemsize)
-    rows, depth, lanes = tiles[0]
-    stacks, row_tiles = a * ceil_div(d, lanes), ceil_div(batch, rows)
-    cell = lanes * itemsize if lanes in (1, d) else max(lanes * itemsize, 32)  # memory moves in whole sectors
-    rolled = itemsize == 2 and lanes > 1
+    rows, depth, strands = tiles[0]
+    stacks, row_tiles = a * ceil_div(d, strands), ceil_div(batch, rows)
+    cell = (
+        strands * itemsize if strands in (1, d) else max(strands * itemsize, 32)
+    )  # memory moves in whole sectors
+    rolled = itemsize == 2 and strands > 1
     if name == "ks_forward":
         columns, resident = tiles[1][0], launch.args[-1]
         y_tiles = stacks * row_tiles * ceil_div(b, columns)
@@ -79,9 +81,9 @@ def work(launch, patterns, batch, itemsize):
     if name == "ks_grad":  # both gradients in one launch
         steps = stacks * row_tiles
         return Work([steps * rows / 8, steps * b / 8] * rolled + [steps], steps * rows * (b + 2 * c) * cell)
-    lane_tiles, weights = blocks * b / tiles[2][2], sum(map(math.prod, patterns))
+    strand_tiles, weights = blocks * b / tiles[2][2], sum(map(math.prod, patterns))
     ends = a * c + patterns[0][1] * b
-    return Work([blocks * a, lane_tiles * a / 8, lane_tiles], blocks * (rows * ends + weights) * itemsize)
+    return Work([blocks * a, strand_tiles * a / 8, strand_tiles], blocks * (rows * ends + weights) * itemsize)
 
 
 def executed(code, trips):

@@ -16,15 +16,15 @@ A100 = runtime.Limits(108, 163 << 10, 164 << 10)
 SMALLEST_CARD = runtime.Limits(28, 99 << 10, 100 << 10)  # compute capability 8.6 and 8.9
 
 COPY_IN, COPY_OUT = r"LDGSTS\.E\.BYPASS.*\.128", r"STG\.E\.128"
-ONE_LANE = [COPY_IN, r"LDSM", r"HMMA\.16816\.F32\.BF16"]
-MANY_LANES = [COPY_IN, r"LDS\.128", r"HMMA\.1688\.F32\.BF16"]
+ONE_STRAND = [COPY_IN, r"LDSM", r"HMMA\.16816\.F32\.BF16"]
+MANY_STRANDS = [COPY_IN, r"LDS\.128", r"HMMA\.1688\.F32\.BF16"]
 FORWARD, BACKWARD = False, True
 
 # The first launch of each call, and instructions that it must have.
 HOT_KERNELS = [
-    (case((32, 64, 64, 1), BF16, BATCH), FORWARD, [*ONE_LANE, COPY_OUT]),
-    (case((1, 32, 32, 64), BF16, BATCH), FORWARD, [*MANY_LANES, COPY_OUT]),
-    (case((1, 512, 512, 16), BF16, BATCH), FORWARD, [*MANY_LANES, COPY_OUT]),
+    (case((32, 64, 64, 1), BF16, BATCH), FORWARD, [*ONE_STRAND, COPY_OUT]),
+    (case((1, 32, 32, 64), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
+    (case((1, 512, 512, 16), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
     (case((1, 768, 192, 3), F16, BATCH), FORWARD, [COPY_IN, r"HMMA\.1688\.F32$", COPY_OUT]),
     (case((1, 1024, 1024, 2), F16, BATCH, True), FORWARD, [COPY_IN, r"LDSM\.16\.MT", r"HMMA\.16816\.F32$"]),
     (case((6, 64, 64, 1), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.128", "FFMA", COPY_OUT]),
@@ -32,10 +32,10 @@ HOT_KERNELS = [
     (case((1, 256, 256, 2), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.128", "FFMA", COPY_OUT]),
     (case((4, 128, 128, 4), F64, BATCH), FORWARD, [COPY_IN, "DFMA", COPY_OUT]),
     (case((32, 2, 2, 16), BF16, BATCH), FORWARD, [r"LDG\.E\.128", COPY_OUT]),
-    (Case(MONARCH_2048, BF16, BATCH), FORWARD, [*ONE_LANE, *MANY_LANES, COPY_OUT]),
-    (case((32, 64, 64, 1), BF16, BATCH), BACKWARD, [*ONE_LANE, COPY_OUT]),
-    (case((1, 32, 32, 64), BF16, BATCH), BACKWARD, [*MANY_LANES, COPY_OUT]),
-    (case((1, 64, 256, 16), BF16, BATCH), BACKWARD, MANY_LANES),
+    (Case(MONARCH_2048, BF16, BATCH), FORWARD, [*ONE_STRAND, *MANY_STRANDS, COPY_OUT]),
+    (case((32, 64, 64, 1), BF16, BATCH), BACKWARD, [*ONE_STRAND, COPY_OUT]),
+    (case((1, 32, 32, 64), BF16, BATCH), BACKWARD, [*MANY_STRANDS, COPY_OUT]),
+    (case((1, 64, 256, 16), BF16, BATCH), BACKWARD, MANY_STRANDS),
     (case((1, 48, 48, 6), BF16, BATCH), BACKWARD, [COPY_IN, "HMMA", COPY_OUT]),  # the most threads
     (case((1, 32, 32, 64), F32, BATCH), BACKWARD, [COPY_IN, "FFMA", COPY_OUT]),
     (case((16, 4, 4, 16), BF16, BATCH), BACKWARD, [r"LDG\.E\.64", r"STG\.E\.64"]),

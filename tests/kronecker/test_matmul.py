@@ -100,7 +100,7 @@ def test_factors_need_not_be_chainable(device):
 
 
 def test_weights_changed_in_place_are_seen(device):
-    x, (w,), _ = ks_cases.STREAMED[3]._replace(batch=8).arrays()  # CUDA repacks these weights
+    x, (w,), _ = ks_cases.STREAMED[3]._replace(batch=8).arrays()  # CUDA copies these weights
     x_there, w_there = device.put(x), device.put(w.copy())
     nm.ks_matmul(x_there, w_there, batch_last=True)
     w_there *= -1

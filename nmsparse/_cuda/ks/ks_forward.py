@@ -21,7 +21,7 @@ def multiply(x: Array, w: Array, y: Array, tiling: Tiling | None = None) -> None
     batch_inner = x_layout.batch_inner and y_layout.batch_inner
     _, b, c, d = w.shape
     if batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS:
-        # A block wants one lane, which is every d-th weight. The copy lives for this call only.
+        # A block wants one strand, which is every d-th weight. The copy lives for this call only.
         w = runtime.contiguous_copy(w.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
     _plan(x_layout, layout(w), y_layout, batch_inner, runtime.limits(), tiling).launch(x, w, y)
 
@@ -31,8 +31,8 @@ def _plan(
     x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: runtime.Limits, tiling: Tiling | None
 ) -> Launch:
     _, b, c, d = w.shape
-    lanes = ks_tiling.tile_lanes(w.dtype, d, batch_inner)
-    tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, lanes)
+    strands = ks_tiling.tile_strands(w.dtype, d, batch_inner)
+    tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, strands)
     for plan in (_plan_with(each, x, w, y, batch_inner, limits) for each in tilings):
         if plan.shared <= limits.shared_per_block:
             return plan
@@ -45,11 +45,11 @@ def _plan_with(
     tiling: Tiling, x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: runtime.Limits
 ) -> Launch:
     a, b, c, d = w.shape
-    rows, columns, lanes, depth, stages, resident = tiling
-    x_tile = Tile(w.dtype, rows, depth, lanes, batch_inner)
-    w_tile = Tile(w.dtype, columns, depth, lanes, abs(w.strides[1]) < abs(w.strides[2]))
-    y_tile = Tile(w.dtype, rows, columns, lanes, batch_inner)
-    part = ks_tiling.part(w.dtype, rows, columns, lanes)
+    rows, columns, strands, depth, stages, resident = tiling
+    x_tile = Tile(w.dtype, rows, depth, strands, batch_inner)
+    w_tile = Tile(w.dtype, columns, depth, strands, abs(w.strides[1]) < abs(w.strides[2]))
+    y_tile = Tile(w.dtype, rows, columns, strands, batch_inner)
+    part = ks_tiling.part(w.dtype, rows, columns, strands)
     threads = block_threads(part.threads, x_tile, w_tile, y_tile)
 
     row_tiles, column_tiles, depth_tiles = (
@@ -59,13 +59,13 @@ def _plan_with(
     )
     if resident:
         shared = stages * x_tile.bytes + depth_tiles * w_tile.bytes + y_tile.bytes
-        tiles = a * ceil_div(d, lanes) * column_tiles * row_tiles
+        tiles = a * ceil_div(d, strands) * column_tiles * row_tiles
         tiles_per_block = ceil_div(tiles, BLOCKS_PER_MULTIPROCESSOR * limits.multiprocessors)
         runs = ceil_div(row_tiles, min(tiles_per_block, ceil_div(MAX_STEPS, depth_tiles)))
     else:
         shared = max(stages * (x_tile.bytes + w_tile.bytes), y_tile.bytes)
         runs = row_tiles
-    order, blocks = schedule(a, d, lanes, runs, column_tiles)
+    order, blocks = schedule(a, d, strands, runs, column_tiles)
 
     types = map(str, (x_tile, w_tile, y_tile, part))
     views = (

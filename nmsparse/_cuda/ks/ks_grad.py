@@ -32,7 +32,7 @@ def _plan(
 ) -> tuple[Launch, int, bool]:
     _, b, c, d = w.shape
     batch_inner = x.batch_inner and dy.batch_inner
-    shape = w.dtype, b, c, ks_tiling.tile_lanes(w.dtype, d, batch_inner)
+    shape = w.dtype, b, c, ks_tiling.tile_strands(w.dtype, d, batch_inner)
     tilings = itertools.chain(ks_tiling.both_grads(*shape) if dx else (), ks_tiling.weight_grad(*shape))
     for each in [tiling] if tiling else tilings:
         plan, splits = _plan_with(each, x, w, dy, dx if each.resident else None, batch_inner)
@@ -47,16 +47,16 @@ def _plan_with(
     tiling: Tiling, x: Layout, w: Layout, dy: Layout, dx: Layout | None, batch_inner: bool
 ) -> tuple[Launch, int]:
     a, b, c, d = w.shape
-    rows, columns, lanes, depth, stages, _ = tiling
-    x_tile = Tile(w.dtype, depth, columns, lanes, batch_inner)
-    dy_tile = Tile(w.dtype, depth, rows, lanes, batch_inner)
-    w_tile = Tile(w.dtype, rows, columns, lanes)
-    dw_part = ks_tiling.part(w.dtype, rows, columns, lanes)
-    dx_part = ks_tiling.part(w.dtype, depth, columns, lanes) if dx else None
+    rows, columns, strands, depth, stages, _ = tiling
+    x_tile = Tile(w.dtype, depth, columns, strands, batch_inner)
+    dy_tile = Tile(w.dtype, depth, rows, strands, batch_inner)
+    w_tile = Tile(w.dtype, rows, columns, strands)
+    dw_part = ks_tiling.part(w.dtype, rows, columns, strands)
+    dx_part = ks_tiling.part(w.dtype, depth, columns, strands) if dx else None
     threads = block_threads(max(dw_part.threads, dx_part.threads if dx_part else 0), x_tile, dy_tile, w_tile)
     shared = stages * (x_tile.bytes + dy_tile.bytes) + (w_tile.bytes + x_tile.bytes if dx else 0)
 
-    order, blocks = schedule(a, d, lanes, ceil_div(b, rows), ceil_div(c, columns))
+    order, blocks = schedule(a, d, strands, ceil_div(b, rows), ceil_div(c, columns))
     batch = x.shape[0]
     rows_per_split = ceil_div(batch, _best_splits(batch, blocks, threads) * depth) * depth
     splits = ceil_div(batch, rows_per_split)

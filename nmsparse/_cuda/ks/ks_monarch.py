@@ -7,7 +7,7 @@ from ..runtime import Array, ceil_div
 from . import ks_tiling
 from .ks_operands import PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout
 
-LANES = 16
+STRANDS = 16
 ROWS = (64, 32, 16)
 MAX_SUMS = 16_384
 MAX_RIGHT_STAGES, LEFT_STAGES = 8, 2
@@ -48,25 +48,25 @@ def _saves_time(rows: int, b: int, c: int, p: int, q: int) -> bool:
 def _plan_with(
     rows: int, x: Layout, left: Layout, right: Layout, y: Layout, limits: runtime.Limits
 ) -> Launch | None:
-    dtype, (groups, lanes, _, _) = x.dtype, right.shape
+    dtype, (groups, strands, _, _) = x.dtype, right.shape
     b, p, q, c = map(ks_tiling.side, (left.shape[1], *right.shape[:3]))
     x_tile, right_tile = Tile(dtype, rows, c, 1), Tile(dtype, q, c, 1)
-    z_tile, left_tile, y_tile = (Tile(dtype, *shape, LANES) for shape in [(rows, p), (b, p), (rows, b)])
+    z_tile, left_tile, y_tile = (Tile(dtype, *shape, STRANDS) for shape in [(rows, p), (b, p), (rows, b)])
 
-    z_bytes = q // LANES * max(z_tile.bytes, y_tile.bytes)
+    z_bytes = q // STRANDS * max(z_tile.bytes, y_tile.bytes)
     step_bytes, left_bytes = x_tile.bytes + right_tile.bytes, LEFT_STAGES * left_tile.bytes
     right_stages = min((limits.shared_per_block - z_bytes) // step_bytes, MAX_RIGHT_STAGES)
-    if rows * b * LANES > MAX_SUMS or right_stages < 3 or z_bytes + left_bytes > limits.shared_per_block:
+    if rows * b * STRANDS > MAX_SUMS or right_stages < 3 or z_bytes + left_bytes > limits.shared_per_block:
         return None
 
-    right_part, left_part = ks_tiling.part(dtype, rows, q, 1), ks_tiling.part(dtype, rows, b, LANES)
+    right_part, left_part = ks_tiling.part(dtype, rows, q, 1), ks_tiling.part(dtype, rows, b, STRANDS)
     threads = block_threads(max(right_part.threads, left_part.threads), x_tile, left_tile, y_tile)
     types = map(str, (x_tile, right_tile, right_part, left_tile, left_part))
     views = (
         x_tile.view(Stack.of_activations(x, groups, 1)),
         right_tile.view(Stack.of_weights(right)),
         left_tile.view(Stack.of_weights(left)),
-        y_tile.view(Stack.of_activations(y, 1, lanes)),
+        y_tile.view(Stack.of_activations(y, 1, strands)),
     )
     kernel = runtime.kernel("ks_monarch.cu", "ks_monarch", *types, threads, right_stages, LEFT_STAGES)
     shared = z_bytes + max(right_stages * step_bytes, left_bytes)

@@ -42,18 +42,18 @@ def layout(array: Array) -> Layout:
 
 
 class Stack(NamedTuple):
-    """An array as one matrix for each group i < a and lane l < d."""
+    """An array as one matrix for each group i < a and strand l < d."""
 
     group: Axis
     row: Axis
     column: Axis
-    lane: Axis
+    strand: Axis
     misalignment: int
 
     @classmethod
     def of_weights(cls, w: Layout) -> "Stack":
-        group, row, column, lane = map(Axis, w.shape, [stride // w.dtype.itemsize for stride in w.strides])
-        return cls(group, row, column, lane, w.misalignment)
+        group, row, column, strand = map(Axis, w.shape, [stride // w.dtype.itemsize for stride in w.strides])
+        return cls(group, row, column, strand, w.misalignment)
 
     @classmethod
     def of_activations(cls, x: Layout, a: int, d: int) -> "Stack":
@@ -77,7 +77,7 @@ class Stack(NamedTuple):
             if size > 1 and stride != run:
                 return False
             run *= size
-        others = [getattr(self, name) for name in ("group", "row", "column", "lane") if name not in along]
+        others = [getattr(self, name) for name in ("group", "row", "column", "strand") if name not in along]
         return (
             run % length == 0
             and self.misalignment % min(length * itemsize, VECTOR_BYTES) == 0
@@ -86,8 +86,8 @@ class Stack(NamedTuple):
 
     def view(self, vectorized: bool = False) -> np.void:
         """Return the kernel's ``View``."""
-        sizes = self.row.size, self.column.size, self.lane.size
-        strides = self.group.stride, self.row.stride, self.column.stride, self.lane.stride
+        sizes = self.row.size, self.column.size, self.strand.size
+        strides = self.group.stride, self.row.stride, self.column.stride, self.strand.stride
         return np.void((sizes, strides, vectorized), _VIEW)
 
 
@@ -100,16 +100,16 @@ class Tile(NamedTuple):
     dtype: np.dtype
     rows: int
     columns: int
-    lanes: int
+    strands: int
     column_major: bool = False
 
     def __str__(self) -> str:
-        sizes = f"{self.rows}, {self.columns}, {self.lanes}"
+        sizes = f"{self.rows}, {self.columns}, {self.strands}"
         return f"Tile<{runtime.cpp(self.dtype)}, {sizes}, {runtime.cpp(self.column_major)}>"
 
     @property
     def line_bytes(self) -> int:
-        return (self.rows if self.column_major else self.columns) * self.lanes * self.dtype.itemsize
+        return (self.rows if self.column_major else self.columns) * self.strands * self.dtype.itemsize
 
     @property
     def bytes(self) -> int:
@@ -120,12 +120,12 @@ class Tile(NamedTuple):
         """Return the ``View`` through which this tile copies an array, in vectors if it can."""
         length = VECTOR_BYTES // self.dtype.itemsize
         position = "row" if self.column_major else "column"
-        if self.lanes == 1:
+        if self.strands == 1:
             along: tuple[str, ...] = (position,)
-        elif self.lanes % length == 0:
-            along = ("lane",)
-        else:  # a vector spans several positions, so the tile has every lane
-            along = ("lane", position)
+        elif self.strands % length == 0:
+            along = ("strand",)
+        else:  # a vector spans several positions, so the tile has every strand
+            along = ("strand", position)
         return stack.view(stack.has_vectors(along, length, self.dtype.itemsize))
 
 
@@ -135,14 +135,14 @@ def block_threads(multiplying: int, *tiles: Tile) -> int:
     return ceil_div(max(multiplying, copying), runtime.WARP) * runtime.WARP
 
 
-def schedule(a: int, d: int, lanes: int, row_tiles: int, column_tiles: int) -> tuple[np.void, int]:
+def schedule(a: int, d: int, strands: int, row_tiles: int, column_tiles: int) -> tuple[np.void, int]:
     """Return the kernel's ``Schedule`` and its number of blocks."""
-    lane_tiles = ceil_div(d, lanes)
-    near_tiles = lane_tiles if lanes > 1 else 1
+    strand_tiles = ceil_div(d, strands)
+    near_tiles = strand_tiles if strands > 1 else 1
     bands = ceil_div(row_tiles, BAND)
     band = ceil_div(row_tiles, bands)
-    counts = near_tiles, band, column_tiles, a * lane_tiles // near_tiles, lane_tiles
-    return np.void((counts,), _SCHEDULE), a * lane_tiles * column_tiles * band * bands
+    counts = near_tiles, band, column_tiles, a * strand_tiles // near_tiles, strand_tiles
+    return np.void((counts,), _SCHEDULE), a * strand_tiles * column_tiles * band * bands
 
 
 class Launch(NamedTuple):

@@ -48,9 +48,9 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
         vector = math.gcd(vector, d)
         while b * c * vector * w.dtype.itemsize > MAX_WEIGHT_BYTES:
             vector //= 2
-    lanes, team, rows = (1, WARP, WARP * vector) if batch_inner else (vector, 1, 1)
+    strands, team, rows = (1, WARP, WARP * vector) if batch_inner else (vector, 1, 1)
 
-    threads_per_split = a * d // lanes * team
+    threads_per_split = a * d // strands * team
     if dy:
         most = min(ceil_div(2 * ks_sum.WAVE_THREADS, threads_per_split), MAX_PARTIALS)
         splits = min(ceil_div(batch, rows * GRADIENT_STEPS), most)
@@ -61,10 +61,10 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
         if array is None:
             return NO_VIEW
         stack = Stack.of_activations(array, a, d)
-        return stack.view(stack.has_vectors(("row" if batch_inner else "lane",), vector, w.dtype.itemsize))
+        return stack.view(stack.has_vectors(("row" if batch_inner else "strand",), vector, w.dtype.itemsize))
 
     def weights(stack: Stack, itemsize: int) -> np.void:
-        return stack.view(stack.has_vectors(("lane",), lanes, itemsize))
+        return stack.view(stack.has_vectors(("strand",), strands, itemsize))
 
     w_view = weights(Stack.of_weights(w), w.dtype.itemsize)
     dw_view = weights(Stack.contiguous(a, c, b, d).transposed(), sum_size)

@@ -23,11 +23,11 @@ IN_FLIGHT_BYTES = 32 << 10  # loads that a block keeps under way to hide the lat
 
 
 class Tiling(NamedTuple):
-    """A block holds rows × columns sums in each lane, and adds ``depth`` terms to them in each step."""
+    """A block holds rows × columns sums in each strand, and adds ``depth`` terms to them in each step."""
 
     rows: int
     columns: int
-    lanes: int
+    strands: int
     depth: int
     stages: int
     resident: bool = False  # whether the weights stay in shared memory
@@ -38,11 +38,11 @@ class Part(NamedTuple):
 
     rows: int
     columns: int
-    lanes: int
+    strands: int
     threads: int
 
     def __str__(self) -> str:
-        return f"Part<{self.rows}, {self.columns}, {self.lanes}>"
+        return f"Part<{self.rows}, {self.columns}, {self.strands}>"
 
 
 class Unit(NamedTuple):
@@ -50,20 +50,20 @@ class Unit(NamedTuple):
 
     threads: int
     sides: tuple[int, ...]  # of its part
-    lanes: tuple[int, ...]  # of its part; after the first they cost bank conflicts
+    strands: tuple[int, ...]  # of its part; after the first they cost bank conflicts
     sums: int  # the most that one thread can hold
     least_depth: int
 
 
-def unit(dtype: np.dtype, lanes: int) -> Unit:
+def unit(dtype: np.dtype, strands: int) -> Unit:
     if dtype.itemsize == 2:
-        return Unit(WARP, SIDES, (math.gcd(lanes, 8), math.gcd(lanes, 4)), 128, 16)
-    pair = math.gcd(lanes, 2) if dtype.itemsize == 4 else 1
+        return Unit(WARP, SIDES, (math.gcd(strands, 8), math.gcd(strands, 4)), 128, 16)
+    pair = math.gcd(strands, 2) if dtype.itemsize == 4 else 1
     return Unit(1, (4, 6, 8), (pair,), 256 // dtype.itemsize * pair, 8)
 
 
-def tile_lanes(dtype: np.dtype, d: int, batch_inner: bool) -> int:
-    """Return how many adjacent lanes a tile must cover to use whole sectors."""
+def tile_strands(dtype: np.dtype, d: int, batch_inner: bool) -> int:
+    """Return how many adjacent strands a tile must cover to use whole sectors."""
     sector = SECTOR_BYTES // dtype.itemsize
     if batch_inner:
         return 1
@@ -72,12 +72,12 @@ def tile_lanes(dtype: np.dtype, d: int, batch_inner: bool) -> int:
     return sector if d % sector == 0 else sector // 2
 
 
-def part(dtype: np.dtype, rows: int, columns: int, lanes: int) -> Part:
+def part(dtype: np.dtype, rows: int, columns: int, strands: int) -> Part:
     """Share a block's sums among about THREADS threads, so that the busiest scheduler loads least."""
-    by = unit(dtype, lanes)
+    by = unit(dtype, strands)
     parts = [
-        Part(m, n, l, rows // m * (columns // n) * (lanes // l) * by.threads)
-        for l, m, n in itertools.product(by.lanes, by.sides, by.sides)
+        Part(m, n, l, rows // m * (columns // n) * (strands // l) * by.threads)
+        for l, m, n in itertools.product(by.strands, by.sides, by.sides)
         if rows % m == 0 and columns % n == 0 and m * n * l <= by.sums * by.threads
     ]
 
@@ -88,37 +88,37 @@ def part(dtype: np.dtype, rows: int, columns: int, lanes: int) -> Part:
     return min(parts, key=cost)
 
 
-def forward(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
+def forward(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
     """Tile y = x wᵀ: with resident weights if they fit, else in the largest tiles that registers hold."""
-    sums = _sums_per_lane(dtype, lanes)
+    sums = _sums_per_strand(dtype, strands)
     columns = side(b, _widest(sums))
-    rows = _rows_beside(columns, sums, most=256 if lanes == 1 else 128)
+    rows = _rows_beside(columns, sums, most=256 if strands == 1 else 128)
     if dtype.itemsize == 2 or c <= MAX_RESIDENT_MULTIPLY_ADDS:
-        yield from _resident(dtype, columns, c, lanes)
-    if lanes > 8:  # streamed tiles would be so small that L2 limits them; reading x more often costs less
-        yield from _resident(dtype, side(b, _widest(sums) // 2), c, lanes)
-    yield from _streamed(dtype, Tiling(rows, columns, lanes, side(c, _line_depth(dtype, lanes)), 3))
+        yield from _resident(dtype, columns, c, strands)
+    if strands > 8:  # streamed tiles would be so small that L2 limits them; reading x more often costs less
+        yield from _resident(dtype, side(b, _widest(sums) // 2), c, strands)
+    yield from _streamed(dtype, Tiling(rows, columns, strands, side(c, _line_depth(dtype, strands)), 3))
 
 
-def weight_grad(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
+def weight_grad(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
     """Tile dw = dyᵀ x, whose depth is the batch."""
-    sums = _sums_per_lane(dtype, lanes)
+    sums = _sums_per_strand(dtype, strands)
     columns = side(c, _widest(sums))
     rows = side(b, _rows_beside(columns, sums, most=SIDES[-1]))
-    depth = _line_depth(dtype, lanes)
-    stages = stages_for((rows + columns) * depth * lanes * dtype.itemsize)
-    yield from _streamed(dtype, Tiling(rows, columns, lanes, depth, stages))
+    depth = _line_depth(dtype, strands)
+    stages = stages_for((rows + columns) * depth * strands * dtype.itemsize)
+    yield from _streamed(dtype, Tiling(rows, columns, strands, depth, stages))
 
 
-def both_grads(dtype: np.dtype, b: int, c: int, lanes: int) -> Iterator[Tiling]:
+def both_grads(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
     """Tile dw and dx together, if all of dw leaves half of the registers for a tile of dx."""
-    sums = _sums_per_lane(dtype, lanes) // 2
+    sums = _sums_per_strand(dtype, strands) // 2
     rows, columns = side(b), side(c)
     if rows >= b and columns >= c and rows * columns <= sums:
-        row_bytes = (rows + columns) * lanes * dtype.itemsize
+        row_bytes = (rows + columns) * strands * dtype.itemsize
         depth = _power_of_two(min(sums // (rows + columns), IN_FLIGHT_BYTES // row_bytes, 128))
         for stages in range(stages_for(depth * row_bytes), 1, -1):
-            yield Tiling(rows, columns, lanes, depth, stages, resident=True)
+            yield Tiling(rows, columns, strands, depth, stages, resident=True)
 
 
 def side(size: int, most: int = SIDES[-1]) -> int:
@@ -131,27 +131,29 @@ def stages_for(step_bytes: int) -> int:
     return min(max(1 + ceil_div(IN_FLIGHT_BYTES, step_bytes), 3), 6)
 
 
-def _resident(dtype: np.dtype, columns: int, c: int, lanes: int) -> Iterator[Tiling]:
+def _resident(dtype: np.dtype, columns: int, c: int, strands: int) -> Iterator[Tiling]:
     """Yield tilings of half as many sums as registers hold, which leaves shared memory for the weights."""
-    cell_bytes = lanes * dtype.itemsize
+    cell_bytes = strands * dtype.itemsize
     enough_rows = max(STEP_BYTES // (side(c) * cell_bytes), 128)
-    rows = _rows_beside(columns, _sums_per_lane(dtype, lanes) // 2, enough_rows)
-    depth = side(c, max(_line_depth(dtype, lanes), min(STEP_BYTES // (rows * cell_bytes), 64)))
+    rows = _rows_beside(columns, _sums_per_strand(dtype, strands) // 2, enough_rows)
+    depth = side(c, max(_line_depth(dtype, strands), min(STEP_BYTES // (rows * cell_bytes), 64)))
     for stages in range(stages_for(rows * depth * cell_bytes), 2, -1):
-        yield Tiling(rows, columns, lanes, depth, stages, resident=True)
+        yield Tiling(rows, columns, strands, depth, stages, resident=True)
 
 
 def _streamed(dtype: np.dtype, best: Tiling) -> Iterator[Tiling]:
     """Yield a tiling and then smaller ones, for cards with less shared memory."""
     yield best
-    shallow = best._replace(depth=max(_power_of_two(best.depth // 2, 8), unit(dtype, best.lanes).least_depth))
+    shallow = best._replace(
+        depth=max(_power_of_two(best.depth // 2, 8), unit(dtype, best.strands).least_depth)
+    )
     yield shallow
     yield shallow._replace(stages=2)
     yield shallow._replace(stages=2, rows=_power_of_two(best.rows // 2))
 
 
-def _sums_per_lane(dtype: np.dtype, lanes: int) -> int:
-    return THREADS * unit(dtype, lanes).sums // lanes
+def _sums_per_strand(dtype: np.dtype, strands: int) -> int:
+    return THREADS * unit(dtype, strands).sums // strands
 
 
 def _widest(sums: int) -> int:
@@ -164,12 +166,12 @@ def _rows_beside(columns: int, sums: int, most: int) -> int:
     return _power_of_two(min(sums // _power_of_two(2 * columns - 1), most))
 
 
-def _line_depth(dtype: np.dtype, lanes: int) -> int:
+def _line_depth(dtype: np.dtype, strands: int) -> int:
     """Return the depth at which a row of a tile is about one cache line."""
-    by = unit(dtype, lanes)
-    if by.threads == 1 and by.lanes[0] > 1:  # a longer unrolled step runs out of registers
+    by = unit(dtype, strands)
+    if by.threads == 1 and by.strands[0] > 1:  # a longer unrolled step runs out of registers
         return by.least_depth
-    return _power_of_two(LINE_BYTES // (lanes * dtype.itemsize), by.least_depth)
+    return _power_of_two(LINE_BYTES // (strands * dtype.itemsize), by.least_depth)
 
 
 def _power_of_two(most: int, least: int = SIDES[0]) -> int:

@@ -24,7 +24,7 @@ def count_patches(array: Array, height: int, length: int) -> int:
 
 
 def has_vectors(array: Array, axis: int, count: int) -> bool:
-    """Whether ``axis`` falls into contiguous runs of ``count`` entries, each aligned as a ``Pack``."""
+    """Whether ``axis`` falls into contiguous runs of ``count`` entries, each aligned as a ``Vector``."""
     others = [stride for k, stride in enumerate(array.strides) if k != axis and array.shape[k] > 1]
     alignment = min(count * array.itemsize, 16)
     runs = (
@@ -34,7 +34,7 @@ def has_vectors(array: Array, axis: int, count: int) -> bool:
 
 
 def team_grid(array: Array, m: int) -> tuple[int, int]:
-    """The grid and the threads that give each m×m block a ``Team``, as in blocks.cuh."""
+    """The grid and the threads that give each m×m block a ``Team``, as in teams.cuh."""
     width = team_width(m)
     threads = 128 if width <= runtime.WARP else 64
     return ceil_div(count_patches(array, m, m), threads // width), threads

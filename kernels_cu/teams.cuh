@@ -1,4 +1,4 @@
-// What the block solvers share. A team of threads solves one M×M block on chip: its lane k owns row k and
+// What the block solvers share. A team of threads solves one M×M block on chip: its member k owns row k and
 // column k. Control flow around a team's operations must be the same in the whole warp.
 #include "matrices.cuh"
 #include "networks.cuh"
@@ -10,16 +10,16 @@ template <int M> constexpr int THREADS = M <= WARP ? 128 : 64;
 template <int M> constexpr int MIN_BLOCKS = M <= 16 ? 5 : 2;
 
 // One row for each thread. With an odd pitch, a warp reads its rows or its columns without bank conflicts.
-template <class Value, int M> using Tiles = Value[THREADS<M>][WIDTH<M> + 1];
-template <class Value, int M> using Tile = Value (*)[WIDTH<M> + 1];
+template <class Value, int M> using Squares = Value[THREADS<M>][WIDTH<M> + 1];
+template <class Value, int M> using Square = Value (*)[WIDTH<M> + 1];
 // One value for each thread, which its team reads 16 bytes at a time.
 template <class Value, int M> struct alignas(16) Lines { Value at[THREADS<M>]; };
 
 template <int M> struct Team {
     static constexpr bool TWO_WARPS = WIDTH<M> > WARP;
-    const int lane = threadIdx.x % WIDTH<M>;
-    const int first = threadIdx.x - lane;  // its first thread, and its first row in Tiles and Lines
-    const bool real = lane < M;            // lanes from M on own nothing, but take part
+    const int member = threadIdx.x % WIDTH<M>;
+    const int first = threadIdx.x - member;  // its first thread, and its first row in Squares and Lines
+    const bool real = member < M;            // members from M on own nothing, but take part
 
     __device__ __forceinline__ u64 block_number() const {
         return u64(blockIdx.x) * (THREADS<M> / WIDTH<M>) + threadIdx.x / WIDTH<M>;
@@ -39,7 +39,7 @@ template <int M> struct Team {
     template <class Value, class Combine>
     __device__ __forceinline__ Value across_warps(Value value, Combine combine) const {
         __shared__ Value partial[2];
-        if (lane % WARP == 0) partial[lane / WARP] = value;
+        if (member % WARP == 0) partial[member / WARP] = value;
         sync();
         value = combine(partial[0], partial[1]);
         sync();
@@ -59,18 +59,18 @@ template <int M> struct Team {
         return reduce(value, [](Value a, Value b) { return max(a, b); });
     }
 
-    // The real lanes in which the condition holds.
+    // The real members in which the condition holds.
     __device__ __forceinline__ Bits<M> ballot(bool condition) const {
         const u32 votes = __ballot_sync(FULL_WARP, condition && real);
         if constexpr (TWO_WARPS) return across_warps(u64(votes), [](u64 low, u64 high) { return low | high << WARP; });
         else return (votes >> first % WARP) & (FULL_WARP >> (WARP - WIDTH<M>));
     }
 
-    // The first real lane with the largest value.
-    __device__ __forceinline__ int best_lane(int value) const { return lowest_bit(ballot(value == largest(value))); }
+    // The first real member with the largest value.
+    __device__ __forceinline__ int best_member(int value) const { return lowest_bit(ballot(value == largest(value))); }
 
-    // The value in lane `source`, which the whole team agrees on.
-    template <class Value> __device__ __forceinline__ Value from_lane(Value value, int source) const {
+    // The value in member `source`, which the whole team agrees on.
+    template <class Value> __device__ __forceinline__ Value from_member(Value value, int source) const {
         if constexpr (TWO_WARPS) {
             const Value near = __shfl_sync(FULL_WARP, value, source % WARP);
             return across_warps(near, [=](Value low, Value high) { return source < WARP ? low : high; });
@@ -79,76 +79,76 @@ template <int M> struct Team {
         }
     }
 
-    // Give each lane every lane's value.
+    // Give each member every member's value.
     template <class Value> __device__ __forceinline__ void exchange(Value (&all)[M], Value own, Lines<Value, M>& lines) const {
         constexpr int STEP = 16 / sizeof(Value);
         lines.at[threadIdx.x] = own;
         sync();
 #pragma unroll
         for (int k = 0; k < M; k += STEP) {
-            const auto pack = *reinterpret_cast<const Pack<Value, STEP>*>(lines.at + first + k);
+            const auto vector = *reinterpret_cast<const Vector<Value, STEP>*>(lines.at + first + k);
 #pragma unroll
             for (int step = 0; step < STEP; ++step) {
-                if (k + step < M) all[k + step] = pack.at[step];
+                if (k + step < M) all[k + step] = vector.at[step];
             }
         }
         sync();
     }
 
-    // Make a tile from the lanes' columns. The cells beyond M stay unwritten.
-    template <class Value> __device__ __forceinline__ void put_column(Tile<Value, M> tile, const Value (&column)[M]) const {
+    // Make a square from the members' columns. The cells beyond M stay unwritten.
+    template <class Value> __device__ __forceinline__ void put_column(Square<Value, M> square, const Value (&column)[M]) const {
         sync();
 #pragma unroll
-        for (int i = 0; i < M; ++i) tile[i][lane] = column[i];
+        for (int i = 0; i < M; ++i) square[i][member] = column[i];
         sync();
     }
 
-    // The lane's row or column of a tile; an idle lane reads a real one.
-    template <bool ROW, class Value> __device__ __forceinline__ void get_line(Value (&line)[M], Tile<Value, M> tile) const {
-        const int own = real ? lane : 0;
+    // The member's row or column of a square; an idle member reads a real one.
+    template <bool ROW, class Value> __device__ __forceinline__ void get_line(Value (&line)[M], Square<Value, M> square) const {
+        const int own = real ? member : 0;
 #pragma unroll
-        for (int k = 0; k < M; ++k) line[k] = ROW ? tile[own][k] : tile[k][own];
+        for (int k = 0; k < M; ++k) line[k] = ROW ? square[own][k] : square[k][own];
     }
 
-    // The diagonal (lane - i) mod M of the lane's cell in row i.
-    __device__ __forceinline__ int diagonal(int i) const { return real ? lane - i + (lane < i ? M : 0) : 0; }
+    // The diagonal (member - i) mod M of the member's cell in row i.
+    __device__ __forceinline__ int diagonal(int i) const { return real ? member - i + (member < i ? M : 0) : 0; }
 };
 
-// The keys of the lane's column, zero beyond the edge. A warp reads consecutive entries of each row.
+// The keys of the member's column, zero beyond the edge. A warp reads consecutive entries of each row.
 template <class T, int M>
-__device__ __forceinline__ void load_keys(Key<T> (&keys)[M], const T* w, const Matrices& shape, const Patch& block, int lane) {
-    const int height = lane < block.length ? block.height : 0;
-    i64 at = block.source + lane * shape.column_stride;
+__device__ __forceinline__ void load_keys(Key<T> (&keys)[M], const T* w, const Matrices& shape, const Patch& block, int member) {
+    const int height = member < block.length ? block.height : 0;
+    i64 at = block.source + member * shape.column_stride;
 #pragma unroll
     for (int i = 0; i < M; ++i, at += shape.row_stride) keys[i] = i < height ? key_of(w[at]) : 0;
 }
 
-// The magnitudes of the lane's column, with the block scaled to a maximum of `ceiling`.
+// The magnitudes of the member's column, with the block scaled to a maximum of `ceiling`.
 template <class T, int M>
 __device__ __forceinline__ void load_scores(float (&scores)[M], const T* w, const Matrices& shape, const Patch& block,
                                             const Team<M>& team, float ceiling, u64* first_bad) {
     Key<T> keys[M];
-    load_keys(keys, w, shape, block, team.lane);
-    const auto index_of = [&](int i) { return block.target + i * shape.columns + team.lane; };
+    load_keys(keys, w, shape, block, team.member);
+    const auto index_of = [&](int i) { return block.target + i * shape.columns + team.member; };
     const float top = magnitudes_of<T>(scores, keys, team.largest(drop_non_finite<T>(keys, first_bad, index_of)));
     const float scale = top > 0 ? __fdividef(ceiling, top) : 0;
 #pragma unroll
     for (int i = 0; i < M; ++i) scores[i] *= scale;
 }
 
-// Write value_of(i) down the lane's column.
+// Write value_of(i) down the member's column.
 template <int M, class Out, class ValueOf>
-__device__ __forceinline__ void store_column(Out* out, const Matrices& shape, const Patch& block, int lane, ValueOf value_of) {
-    const int height = lane < block.length ? block.height : 0;
-    i64 at = block.target + lane;
+__device__ __forceinline__ void store_column(Out* out, const Matrices& shape, const Patch& block, int member, ValueOf value_of) {
+    const int height = member < block.length ? block.height : 0;
+    i64 at = block.target + member;
 #pragma unroll
     for (int i = 0; i < M; ++i, at += shape.columns) {
         if (i < height) out[at] = value_of(i);
     }
 }
 
-// Write the lane's column of the mask, from the set of rows that it keeps.
+// Write the member's column of the mask, from the set of rows that it keeps.
 template <int M>
-__device__ __forceinline__ void store_mask(bool* mask, const Matrices& shape, const Patch& block, int lane, Bits<M> kept) {
-    store_column<M>(mask, shape, block, lane, [=](int i) { return bool(kept >> i & 1); });
+__device__ __forceinline__ void store_mask(bool* mask, const Matrices& shape, const Patch& block, int member, Bits<M> kept) {
+    store_column<M>(mask, shape, block, member, [=](int i) { return bool(kept >> i & 1); });
 }
