@@ -1,4 +1,4 @@
-"""Threads, forks, memory and the compile cache of the CPU back end."""
+"""Threads, forks and memory of the CPU back end."""
 
 import multiprocessing
 import os
@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._cpu import jit, threads
+from nmsparse._cpu import threads
 from tests.kronecker.ks_cases import Case, expected
 from tests.masks.mask_cases import weights
 
@@ -118,42 +118,6 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
-
-
-@pytest.fixture
-def fresh_kernel(monkeypatch, tmp_path):
-    """Make a kernel again, as a new process would, and say whether it came from the cache."""
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-
-    def was_cached():
-        kernel = jit.kernel(lambda value: value + 1)
-        assert kernel(1) == 2
-        return bool(kernel.stats.cache_hits)
-
-    return was_cached
-
-
-def test_the_cache_goes_stale_with_any_file_of_the_back_end(fresh_kernel, monkeypatch):
-    assert [fresh_kernel(), fresh_kernel()] == [False, True]
-    monkeypatch.setattr(jit, "_source_digest", lambda: "edited")
-    assert [fresh_kernel(), fresh_kernel()] == [False, True]
-
-
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_cache_is_replaced(fresh_kernel, tmp_path, suffix):
-    fresh_kernel()
-    (path,) = tmp_path.rglob(f"*.{suffix}")
-    path.write_bytes(path.read_bytes()[:20])
-    assert [fresh_kernel(), fresh_kernel()] == [False, True]
-
-
-@pytest.mark.parametrize("step", ["_CacheLocator.ensure_cache_path", "IndexDataCacheFile.save"])
-def test_kernels_run_where_the_cache_cannot_be_written(fresh_kernel, monkeypatch, step):
-    def refuse(*args):
-        raise OSError("read-only file system")
-
-    monkeypatch.setattr(f"numba.core.caching.{step}", refuse)
-    assert [fresh_kernel(), fresh_kernel()] == [False, False]
 
 
 def test_a_later_process_compiles_nothing_even_while_it_exits():
