@@ -39,7 +39,8 @@ def _narrow(values: Any, format: int) -> Any:
 
 
 @helper
-def _read_run(target: Any, at: int, stride: int, count: int, array: Vectors, real: Any) -> None:
+def read_run(target: Any, at: int, stride: int, count: int, array: Vectors, real: Any) -> None:
+    """Widen ``count`` of the array's entries, ``stride`` bytes apart, into adjacent values."""
     if array.itemsize == 2:
         whole = count // 8 * 8 if stride == 2 else 0
         for k in range(0, whole, 8):
@@ -54,7 +55,8 @@ def _read_run(target: Any, at: int, stride: int, count: int, array: Vectors, rea
 
 
 @helper
-def _write_run(at: int, stride: int, source: Any, count: int, array: Vectors, real: Any) -> None:
+def write_run(at: int, stride: int, source: Any, count: int, array: Vectors, real: Any) -> None:
+    """The inverse of :func:`read_run`."""
     if array.itemsize == 2:
         whole = count // 8 * 8 if stride == 2 else 0
         for k in range(0, whole, 8):
@@ -103,7 +105,7 @@ def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, r
     if _runs_along_batch(array):
         for feature in range(array.features):
             row = tile + slots[feature] * pitch
-            _read_run(
+            read_run(
                 row,
                 array.address + feature * array.feature_stride,
                 array.vector_stride,
@@ -120,7 +122,7 @@ def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, r
         if not _is_plain(array, rows, tile):
             source, stride = staging, staging_pitch(array.features) if rows else 0
             for row in range(rows):
-                _read_run(
+                read_run(
                     staging + row * stride,
                     at + row * array.vector_stride,
                     array.feature_stride,
@@ -141,7 +143,7 @@ def store_tile(array: Vectors, tile: Any, pitch: int, staging: Any, real: Any) -
     if _runs_along_batch(array):
         for feature in range(array.features):
             at = array.address + feature * array.feature_stride
-            _write_run(at, array.vector_stride, tile + feature * pitch, array.batch, array, real)
+            write_run(at, array.vector_stride, tile + feature * pitch, array.batch, array, real)
         return
     for column in range(0, array.batch, 8):
         at, rows = array.address + column * array.vector_stride, min(8, array.batch - column)
@@ -154,7 +156,7 @@ def store_tile(array: Vectors, tile: Any, pitch: int, staging: Any, real: Any) -
                 store(target + (k * stride + feature), square[k])
         if not plain:
             for row in range(rows):
-                _write_run(
+                write_run(
                     at + row * array.vector_stride,
                     array.feature_stride,
                     staging + row * stride,
