@@ -39,7 +39,7 @@ def linear_operator(
         from scipy.sparse.linalg import LinearOperator
     else:
         from cupyx.scipy.sparse.linalg import LinearOperator
-    dtype = np.dtype(np.float64 if weights == np.float64 else np.float32)
+    dtype = _arrays.accumulator(weights)
 
     def product(x: Array, transposed: bool = False) -> Array:
         if x.dtype.kind == "c":

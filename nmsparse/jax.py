@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -71,13 +70,12 @@ def _call(
         return jnp.zeros(shape, dtype)
 
     def callback(context: Any, *buffers: Any) -> None:
-        device = _arrays._device("a JAX buffer", buffers[0])
-        if device == _arrays._HOST:
+        device = _arrays.device_of("a JAX buffer", buffers[0])
+        if device == _arrays.HOST:
             kernel(*map(np.asarray, buffers))
             return
-        cupy = _arrays._import_cupy("a JAX array")
-        stream = SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))  # (protocol version, handle)
-        with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(stream):
+        cupy = _arrays.import_cupy("a JAX array")
+        with _arrays.OnStream(cupy, device, context.stream):
             kernel(*map(cupy.from_dlpack, buffers))
 
     return buffer_callback(callback, jax.ShapeDtypeStruct(shape, dtype), **options)(*inputs)

@@ -9,7 +9,7 @@ from numba import float32, int32, uint16, uint32
 from numba.core import types
 from numba.core.registry import cpu_target
 
-from .._arrays import FLOATS
+from .._arrays.dtypes import FLOATS
 from .jit import inline
 from .simd import Vector, convert, maximum, minimum, primitive, view, where
 

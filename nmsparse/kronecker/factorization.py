@@ -45,7 +45,7 @@ def factorize(matrix: Array, patterns: Iterable[Sequence[int]]) -> KSChain:
                 f"matrix has shape {matrix.shape}, but the patterns multiply to {matrix_shape(checked)}"
             )
         dtype = matrix.dtype if matrix.dtype in _arrays.FLOATS else np.dtype(np.float64)
-        matrix = matrix.astype(np.float64 if dtype == np.float64 else np.float32, copy=False)
+        matrix = matrix.astype(_arrays.accumulator(dtype), copy=False)
         if not xp.isfinite(matrix).all():
             index = tuple(xp.argwhere(~xp.isfinite(matrix))[0].tolist())
             raise ValueError(f"matrix has a NaN or an infinity at index {index}; repair it first")

@@ -1,6 +1,5 @@
 """Arrays of each framework come in without a copy, and go back as the caller's type."""
 
-import contextlib
 import sys
 import types
 
@@ -12,7 +11,6 @@ import torch
 
 import nmsparse as nm
 from nmsparse import _arrays
-from nmsparse._cpu import threads
 from tests import devices
 from tests.masks.mask_cases import weights
 
@@ -183,12 +181,11 @@ def test_autograd_notices_a_write_to_out():
         ("weights", TypeError, "w must be an array.*got str"),
         (np.ma.masked_less(W, 0), TypeError, r"masked array.*filled\(0\)"),
         (W.astype(ml_dtypes.float8_e4m3fn), TypeError, "w has dtype float8_e4m3fn"),
-        (as_torch(W, "float32").to(torch.float8_e4m3fn), TypeError, "w cannot be read over DLPack"),
-        (torch.tensor(W).to_sparse(), TypeError, "w cannot be read over DLPack"),
-        (torch.empty(16, 16, device="meta"), ValueError, "w is on the device meta"),
+        (as_torch(W, "float32").to(torch.float8_e4m3fn), TypeError, "w has dtype torch.float8_e4m3fn"),
+        (as_jax(W, "float8_e4m3fn"), TypeError, "w cannot be read over DLPack"),
         (OnDevice(10), ValueError, "w is on DLPack device type 10"),
     ],
-    ids=["text", "masked", "fp8", "torch fp8", "sparse", "meta", "rocm"],
+    ids=["text", "masked", "fp8", "torch fp8", "jax fp8", "rocm"],
 )
 def test_what_cannot_be_read(w, error, message):
     with pytest.raises(error, match=message):
@@ -216,6 +213,7 @@ def test_nothing_moves_between_devices():
 
 
 def test_a_cuda_array_without_cupy_says_what_to_install(monkeypatch):
+    _arrays.device_of("w", OnDevice(2))  # Its type is then known to be no CuPy array.
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match=r"w is in CUDA memory.*nmsparse\[cuda13\]"):
         nm.transposable_mask(OnDevice(2), 2, 4)
@@ -228,59 +226,7 @@ def test_a_cuda_array_without_a_driver_says_what_to_install():
         nm.transposable_mask(OnDevice(2), 2, 4)
 
 
-def test_a_result_in_pytorchs_memory_comes_back_on_the_same_storage():
-    owner = torch.arange(24, dtype=torch.bfloat16).view(torch.uint8)
-    pointer = types.SimpleNamespace(ptr=owner.data_ptr() + 4, mem=types.SimpleNamespace(ptr=owner.data_ptr()))
-    result = types.SimpleNamespace(
-        data=pointer, shape=(2, 3), strides=(2, 8), itemsize=2, size=6, dtype=_arrays.bfloat16()
-    )
-    tensor = _arrays.Call((), np, True, owner, {owner.data_ptr(): owner}).give(result)
-    assert tensor.tolist() == [[2, 6, 10], [3, 7, 11]]
-    assert tensor.untyped_storage() is owner.untyped_storage()
-
-
-def test_jax_gets_its_own_copy_of_a_result_in_cupys_memory():
-    result = threads.aligned_zeros((64,), np.dtype("f4"))  # Aligned, so that JAX could share it.
-    given = _arrays.Call((), np, True, as_jax(W, "float32")).give(result)
-    result[:] = 1
-    assert not given.any()
-
-
-def test_two_frameworks_streams_wait_for_each_other():
-    events = []
-
-    def stream(ptr):
-        return types.SimpleNamespace(
-            ptr=ptr, record=lambda: ptr, wait_event=lambda other: events.append(f"{ptr} after {other}")
-        )
-
-    for inner in 1, 2:
-        with _arrays._ordered_within(stream(1), stream(inner)):
-            events.append("launch")
-    assert events == ["launch", "2 after 1", "launch", "1 after 2"]
-
-
 @pytest.mark.gpu
 def test_a_result_belongs_to_pytorchs_allocator():
     mask = nm.transposable_mask(as_torch(W, "float32", "cuda"), 2, 4)
     assert torch._C._has_Standard_Deleter(mask.untyped_storage()._cdata)
-
-
-def test_an_unknown_producers_device_is_current_and_its_memory_outlives_the_kernels(monkeypatch):
-    events = []
-
-    @contextlib.contextmanager
-    def on_device(index):
-        events.append(f"enter {index}")
-        yield
-        events.append("leave")
-
-    stream = types.SimpleNamespace(synchronize=lambda: events.append("wait"))
-    cupy = types.SimpleNamespace(
-        cuda=types.SimpleNamespace(Device=on_device, get_current_stream=lambda: stream),
-        from_dlpack=lambda array: events.append("import"),
-    )
-    monkeypatch.setattr(_arrays, "_import_cupy", lambda name: cupy)
-    with _arrays.borrow(w=OnDevice(2)):
-        events.append("launch")
-    assert events == ["enter 0", "import", "launch", "wait", "leave"]

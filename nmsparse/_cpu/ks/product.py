@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import accumulator
 from ..threads import aligned_zeros, run_in_parts, scratch, thread_count
 from . import kernels
 from .factors import NARROW_BLOCK
@@ -137,7 +138,7 @@ def _block_diagonal_matmul(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
 
 
 def _plan(x: np.ndarray, factors: Sequence[np.ndarray], tiles: int) -> tuple[Plan, np.dtype]:
-    real = np.dtype(np.float64 if x.itemsize == 8 else np.float32)
+    real = accumulator(x.dtype)
     batch_last = len(x) >= LINE_BYTES and abs(x.strides[0]) < abs(x.strides[1])
     return make_plan(tuple([w.shape for w in reversed(factors)]), real.itemsize, batch_last, tiles), real
 

@@ -1,0 +1,71 @@
+"""Where an array lies."""
+
+import sys
+from collections.abc import Mapping
+
+import numpy as np
+from array_api_compat import is_cupy_array, is_jax_array, is_torch_array
+
+from . import dlpack, tensors
+from .dtypes import Array
+
+HOST = -1
+"""In place of a CUDA device's number."""
+
+NUMPY_LIKE = np.ndarray, np.generic, list, tuple
+
+# DLDeviceType in dlpack.h.
+_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+
+
+def device_of(name: str, value: Array) -> int:
+    """The number of an array's CUDA device, or ``HOST``."""
+    if isinstance(value, np.ndarray):
+        return HOST
+    if is_torch_array(value):
+        tensors.check_readable(name, value)
+        return HOST if value.is_cpu else value.get_device()
+    if is_cupy_array(value):
+        return value.data.device_id
+    if isinstance(value, NUMPY_LIKE):
+        return HOST
+    if is_jax_array(value):
+        _check_has_data(name, value)
+    if not hasattr(value, "__dlpack_device__"):
+        raise TypeError(
+            f"{name} must be an array (NumPy, CuPy, PyTorch, JAX or any with __dlpack__), "
+            f"got {type(value).__name__}"
+        )
+    with dlpack.explained(name):
+        kind, index = value.__dlpack_device__()
+    if kind in (_CPU, _CUDA_HOST):
+        return HOST
+    if kind in (_CUDA, _CUDA_MANAGED):
+        return int(index)
+    raise ValueError(f"{name} is on DLPack device type {int(kind)}; move it to the CPU or a CUDA device")
+
+
+def common_device(named: Mapping[str, Array]) -> int:
+    """The one device of those arguments that are not None."""
+    common = None
+    for name, value in named.items():
+        if value is not None:
+            device = device_of(name, value)
+            if common is not None and device != common:
+                raise ValueError(f"{_places(named)}; move them to one device")
+            common = device
+    return device_of(next(iter(named)), None) if common is None else common
+
+
+def _check_has_data(name: str, array: Array) -> None:
+    if isinstance(array, sys.modules["jax"].core.Tracer):
+        raise TypeError(
+            f"{name} is being traced and holds no data; use nmsparse.jax under jit, vmap and grad"
+        )
+    if array.is_deleted():
+        raise TypeError(f"{name} was deleted or donated, and holds no data")
+
+
+def _places(named: Mapping[str, Array]) -> str:
+    devices = {name: device_of(name, value) for name, value in named.items() if value is not None}
+    return ", ".join(f"{name} is on {'the CPU' if d == HOST else f'cuda:{d}'}" for name, d in devices.items())

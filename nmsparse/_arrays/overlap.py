@@ -1,0 +1,43 @@
+"""Whether an array can take a result: it must share no memory with itself or with an input."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .dtypes import Array
+
+
+def check_writable(out: Array, inputs: dict[str, Array]) -> None:
+    """Refuse a borrowed ``out`` that cannot be written, or that shares memory with itself or an input."""
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array")
+    span = out.itemsize
+    for stride, length in sorted(
+        (abs(stride), length) for stride, length in zip(out.strides, out.shape, strict=True)
+    ):
+        if out.size and length > 1 and stride < span:
+            raise ValueError(
+                f"out's entries may overlap each other (strides {out.strides}); pass a plain array"
+            )
+        span += stride * (length - 1)
+    for name, array in inputs.items():
+        if _may_overlap(out, array):
+            raise ValueError(f"out overlaps {name}; pass a separate array, or leave out unset")
+
+
+def _may_overlap(first: Array, second: Array) -> bool:
+    if not (first.size and second.size):
+        return False
+    effort: Any = 100_000  # Past this many steps of an exact test, NumPy assumes an overlap.
+    return np.may_share_memory(_addresses(first), _addresses(second), max_work=effort)
+
+
+def _addresses(array: Array) -> np.ndarray:
+    """A NumPy array at the same addresses. It must not be read, but an overlap test does not read it."""
+    if isinstance(array, np.ndarray):
+        return array
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}"}
+    return np.asarray(
+        SimpleNamespace(__array_interface__={"version": 3, "data": (array.data.ptr, True), **layout})
+    )
