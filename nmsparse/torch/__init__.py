@@ -4,13 +4,16 @@ from .._extras import needs_extra
 
 with needs_extra("torch", "nmsparse.torch"):
     from ._ks_linear import KSLinear, MonarchLinear
+    from ._packed_linear import PackedLinear
     from ._sparse_linear import TransposableSparseLinear
-    from ._swap import swap_linear_layers
+    from ._swap import SwapReport, swap_linear_layers
     from ._training import advance, parameter_groups, warm_start
 
 __all__ = [
     "KSLinear",
     "MonarchLinear",
+    "PackedLinear",
+    "SwapReport",
     "TransposableSparseLinear",
     "advance",
     "parameter_groups",

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from ..kronecker import factorize, monarch_patterns
 from ..kronecker.patterns import check_chain, matrix_shape
-from ._dense import dense_weight, reset_bias, take_over
 from ._guide import Guide
+from ._ks_ops import ks_matmul
 from ._mask import Mask
-from ._ops import autocast, ks_matmul, refuse_forward_mode
+from ._product import autocast
+from .dense import dense_weight, reset_bias, take_over
+from .layer import StructuredLinear
 
 
-class KSLinear(nn.Module):
+class KSLinear(StructuredLinear):
     """y = x·Kᵀ + bias, like ``nn.Linear``, where K is a product of Kronecker-sparse factors.
 
     A factor starts from a normal distribution with deviation √min(b, c) / c, and wants the learning rate
@@ -67,40 +69,39 @@ class KSLinear(nn.Module):
         self._choose_masks()
 
     def forward(self, x: Tensor) -> Tensor:
-        x, *factors = autocast(x, *self._masked_factors())
-        refuse_forward_mode(x, *factors)
-        y = ks_matmul(x, factors)
-        if self.guide is not None and self.guide.is_active:
-            y = torch.lerp(nn.functional.linear(x, self.guide.weight), y, self.guide.alpha.to(y.dtype))
-        return y if self.bias is None else y.add_(self.bias)
+        x, *factors = autocast(x, *self._masked(self._factors()))
+        y, guide, bias = ks_matmul(x, factors), self.guide, self.bias
+        if guide is not None and guide.is_active:
+            y = guide(x, y)
+        return y if bias is None else y.add_(bias)
 
-    @property
-    def weight(self) -> Tensor:
-        """The (out, in) matrix, for a parent that reads it. It is computed each time, and differentiable."""
-        factors = self._masked_factors()
-        refuse_forward_mode(*factors)
-        identity = torch.eye(self.out_features, dtype=factors[0].dtype, device=factors[0].device)
-        matrix = ks_matmul(identity, [w.transpose(1, 2) for w in reversed(factors)])
-        if self.guide is not None and self.guide.is_active:
-            return torch.lerp(self.guide.weight, matrix, self.guide.alpha)
-        return matrix
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, patterns={list(self.patterns)}"
-        )
-
-    def _masked_factors(self) -> list[Tensor]:
-        if self.masks is None:
-            return list(self.factors)
-        return [mask(w) for mask, w in zip(self.masks, self.factors, strict=True)]
-
-    def _masked_parameters(self) -> list[tuple[Mask, Tensor]]:
+    def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [] if self.masks is None else list(zip(self.masks, self.factors, strict=True))
 
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, patterns={list(self.patterns)}"
+
+    def _factors(self) -> list[Tensor]:
+        factors = self.factors  # Iterating over it would take as long as a small product.
+        return [getattr(factors, str(i)) for i in range(len(self.patterns))]
+
+    def _masked(self, factors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.masks is None:
+            return factors
+        return [mask(w) for mask, w in zip(self.masks, factors, strict=True)]
+
+    def _weights(self) -> Sequence[Tensor]:
+        guides = [self.guide.weight] if self.guide is not None and self.guide.is_active else []
+        return [*self._factors(), *guides]
+
+    def _matrix(self, *weights: Tensor) -> Tensor:
+        factors, guides = self._masked(weights[: len(self.patterns)]), weights[len(self.patterns) :]
+        identity = torch.eye(self.out_features, dtype=factors[0].dtype, device=factors[0].device)
+        matrix = ks_matmul(identity, [w.transpose(1, 2) for w in reversed(factors)])
+        return self.guide.blend(guides[0], matrix) if self.guide is not None and guides else matrix
+
     def _choose_masks(self) -> None:
-        for mask, w in self._masked_parameters():
+        for mask, w in self.masked_parameters():
             mask.choose(w)
 
     def _fit(self, dense: nn.Module) -> Self:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._checks import check_integer, check_pattern
 from ..masks import is_transposable, transposable_mask
+from ._sharded import assign, whole
 
 
 class Mask(nn.Module):
@@ -40,16 +41,11 @@ class Mask(nn.Module):
         self.age = 0
         if weight.is_meta:
             return
-        blocks = _blocks_last(weight)
-        keep = transposable_mask(blocks, self.n, self.m)
-        if self.refresh_every is not None:
-            _blocks_last(self.keep).copy_(keep)
-            return
-        # A pruned weight with spare zeros may fit in no mask of exactly n to a line; none of it may be lost.
-        if is_transposable(blocks, self.n, self.m) and blocks.masked_fill(keep, 0).any():
-            keep = blocks != 0
-        _blocks_last(self.keep).copy_(keep)
-        weight.masked_fill_(~self.keep, 0)
+        entries = whole(weight)
+        solve = lossless_mask if self.refresh_every is None else transposable_mask
+        _blocks_last(self.keep).copy_(solve(_blocks_last(entries), self.n, self.m))
+        if self.refresh_every is None:
+            assign(weight, self(entries))
 
     def advance(self, weight: Tensor) -> None:
         if self.refresh_every is not None:
@@ -73,6 +69,15 @@ class Mask(nn.Module):
                 "build the layer with the pattern that it was saved with"
             )
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def lossless_mask(weight: Tensor, n: int, m: int) -> Tensor:
+    """The best transposable mask, which keeps every nonzero of a weight that already has the pattern."""
+    keep = transposable_mask(weight, n, m, pad=True)
+    # A pruned weight with spare zeros may fit in no mask of exactly n to a line.
+    if is_transposable(weight, n, m) and weight.masked_fill(keep, 0).any():
+        return weight != 0
+    return keep
 
 
 def _blocks_last(weight: Tensor) -> Tensor:

@@ -1,18 +1,20 @@
 """A linear layer with a transposable N:M mask."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from . import _tensor_cores
-from ._dense import dense_weight, reset_bias, take_over
 from ._mask import Mask
-from ._ops import autocast, refuse_forward_mode
+from ._product import autocast, refuse_forward_mode
+from .dense import dense_weight, reset_bias, take_over
+from .layer import StructuredLinear
 
 
-class TransposableSparseLinear(nn.Module):
+class TransposableSparseLinear(StructuredLinear):
     """Like ``nn.Linear``, with one n:m mask that serves both the forward product and the input gradient.
 
     With 2:4 in half precision on CUDA, both run on Sparse Tensor Cores. Anywhere else they are masked dense
@@ -66,15 +68,10 @@ class TransposableSparseLinear(nn.Module):
         reset_bias(self.bias, self.in_features)
         self.mask.choose(self.unmasked)
 
-    @property
-    def weight(self) -> Tensor:
-        """The masked (out, in) matrix. It is computed each time, so a parent that reads it obeys the mask."""
-        return self.mask(self.unmasked)
-
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {tuple(x.shape)}, but the layer needs (..., {self.in_features})")
-        x, weight = autocast(x, self.weight)
+        x, weight = autocast(x, self.mask(self.unmasked))
         if (
             (self.mask.n, self.mask.m) != (2, 4)
             or x.dtype != weight.dtype
@@ -86,10 +83,11 @@ class TransposableSparseLinear(nn.Module):
         y = y.view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        )
-
-    def _masked_parameters(self) -> list[tuple[Mask, Tensor]]:
+    def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [(self.mask, self.unmasked)]
+
+    def _weights(self) -> Sequence[Tensor]:
+        return [self.unmasked]
+
+    def _matrix(self, *weights: Tensor) -> Tensor:
+        return self.mask(*weights)

@@ -1,6 +1,6 @@
 """Replacing a model's linear layers, and putting plain ones back."""
 
-from collections import Counter
+import copy
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from .._selection import NameFilter
-from ._dense import check_model, is_conv1d, take_over
+from .dense import check_model, count_owners, has_trainable_weight, is_conv1d, is_dense, obstacle
+from .layer import StructuredLinear
 
 
 class _Swap(NamedTuple):
     names: list[str]  # more than one if the model uses the layer in several places
-    dense_type: type[nn.Module]
-    is_conv1d: bool
+    shell: nn.Module  # the original layer without its weight and bias
     dense_parameters: int
     layer: nn.Module
 
@@ -35,7 +35,7 @@ class SwapReport:
 
     def __str__(self) -> str:
         lines = [
-            f"{', '.join(swap.names)}: {swap.dense_type.__name__} → {type(swap.layer).__name__}, "
+            f"{', '.join(swap.names)}: {type(swap.shell).__name__} → {type(swap.layer).__name__}, "
             f"{swap.dense_parameters:,} → {_count_parameters(swap.layer):,} parameters"
             for swap in self._swaps
         ]
@@ -43,15 +43,14 @@ class SwapReport:
 
     def restore(self) -> None:
         """Put layers of the original classes back, with the present weights, for use without nmsparse."""
-        for swap in self._swaps:
-            with torch.no_grad():
-                weight = swap.layer.weight
-            rows, columns = weight.shape
-            sizes = (rows, columns) if swap.is_conv1d else (columns, rows, swap.layer.bias is not None)
-            with torch.device("meta"):
-                dense = swap.dense_type(*sizes).to(weight.dtype)
-            take_over(dense, swap.layer, {"weight": weight.T if swap.is_conv1d else weight})
-            _install(self._model, swap.names, dense)
+        present = [self._model.get_submodule(swap.names[0]) for swap in self._swaps]
+        restored = [
+            (swap.names, _refilled(swap, layer))
+            for swap, layer in zip(self._swaps, present, strict=True)
+            if layer is swap.layer or type(layer) is not type(swap.shell)
+        ]
+        for names, dense in restored:
+            _install(self._model, names, dense)
 
 
 def swap_linear_layers(
@@ -82,19 +81,17 @@ def swap_linear_layers(
     check_model(model)
     places: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if name and (isinstance(module, nn.Linear) or is_conv1d(module)):
+        if name and is_dense(module):
             places.setdefault(module, []).append(name)
     if not places:
         raise ValueError("model holds no nn.Linear or Conv1D; for a single layer, call from_dense")
     choice = NameFilter([f"{name}.weight" for names in places.values() for name in names], include, exclude)
-    owners = Counter(
-        parameter for module in model.modules() for parameter in module.parameters(recurse=False)
-    )
+    owners = count_owners(model)
 
     swaps: list[_Swap] = []
     skipped: dict[str, str] = {}
     for dense, names in places.items():
-        reasons = [*(choice.reason_to_skip(f"{name}.weight") for name in names), _obstacle(dense, owners)]
+        reasons = [*(choice.reason_to_skip(f"{name}.weight") for name in names), obstacle(dense, owners)]
         reason = next(filter(None, reasons), None)
         if reason is None:
             try:
@@ -115,20 +112,32 @@ def _converted(dense: nn.Module, names: list[str], convert: Callable[[nn.Module]
     layer = convert(dense)
     if not isinstance(layer, nn.Module):
         raise TypeError(f"convert must return an nn.Module, got {type(layer).__name__} for {names[0]}")
-    return _Swap(names, type(dense), is_conv1d(dense), _count_parameters(dense), layer)
+    return _Swap(names, _with_parameters(dense, None, None), _count_parameters(dense), layer)
 
 
-def _obstacle(dense: nn.Module, owners: Counter[nn.Parameter]) -> str | None:
-    """What a replacement would lose."""
-    if "forward" in vars(dense) or not (is_conv1d(dense) or type(dense).forward is nn.Linear.forward):
-        return f"this {type(dense).__name__} has a forward of its own"
-    if type(dense.weight) is not nn.Parameter:
-        return "its weight is lazy, quantised, sharded or parametrised"
-    if dense._forward_hooks or dense._forward_pre_hooks or dense._backward_hooks or dense._backward_pre_hooks:
-        return "it has hooks"
-    if any(owners[parameter] > 1 for parameter in dense.parameters()):
-        return "it shares a parameter with another layer"
-    return None
+@torch.no_grad()
+def _refilled(swap: _Swap, layer: nn.Module) -> nn.Module:
+    """The original layer with the weights of the one that is now in its place."""
+    if layer is not swap.layer and not isinstance(layer, StructuredLinear):
+        raise ValueError(
+            f"{swap.names[0]} is now a {type(layer).__module__}.{type(layer).__name__}, which restoring "
+            "would drop; merge or unload adapters first"
+        )
+    matrix = layer.to_dense() if isinstance(layer, StructuredLinear) else layer.weight.clone()
+    stored = (matrix.T if is_conv1d(swap.shell) else matrix).contiguous()
+    weight = nn.Parameter(stored, has_trainable_weight(layer))
+    bias = None if layer.bias is None else nn.Parameter(layer.bias.clone(), layer.bias.requires_grad)
+    return _with_parameters(swap.shell, weight, bias).train(layer.training)
+
+
+def _with_parameters(dense: nn.Module, weight: nn.Parameter | None, bias: nn.Parameter | None) -> nn.Module:
+    """A copy that calls no constructor, since a subclass's may take anything."""
+    other = copy.copy(dense)
+    vars(other).update(
+        {key: copy.copy(value) for key, value in vars(dense).items() if isinstance(value, dict)}
+    )
+    other.weight, other.bias = weight, bias
+    return other
 
 
 def _count_parameters(layer: nn.Module) -> int:

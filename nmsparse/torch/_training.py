@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .._checks import check_integer
-from ._dense import check_model
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
-from ._sparse_linear import TransposableSparseLinear
+from .dense import check_model
+from .layer import StructuredLinear
 
 
 def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
@@ -50,7 +51,7 @@ def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"
         raise ValueError("model has no trainable KSLinear or MonarchLinear to guide; swap its layers first")
     for layer in layers:
         with torch.no_grad():
-            weight = layer.weight
+            weight = layer.to_dense()
         if layer.guide is None:
             layer.guide = Guide(weight)
         layer.guide.start(weight, 0, steps, ramp)
@@ -60,15 +61,15 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
     """Count one training step: move warm starts on, and refresh the masks that are due.
 
     Call it after each ``optimizer.step()``. It returns True when a warm start has just ended, and its dense
-    weights and their optimiser state are freed. ``DistributedDataParallel`` must then wrap the model anew.
+    weights and their optimiser state are freed. Under ``DistributedDataParallel``, pass the wrapper.
     """
     check_model(model)
     guides = []
     for layer in model.modules():
         if isinstance(layer, Guide) and layer.is_active:
             guides.append(layer)
-        elif isinstance(layer, KSLinear | TransposableSparseLinear):
-            for mask, weight in layer._masked_parameters():
+        elif isinstance(layer, StructuredLinear):
+            for mask, weight in layer.masked_parameters():
                 mask.advance(weight)
     if guides:
         _check_optimised(guides, optimizer)
@@ -76,7 +77,23 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
         guide.advance()
         if not guide.is_active:
             optimizer.state.pop(guide.weight, None)
-    return not all(guide.is_active for guide in guides)
+    if all(guide.is_active for guide in guides):
+        return False
+    for wrapper in model.modules():
+        if isinstance(wrapper, DistributedDataParallel):
+            _renew(wrapper)
+    return True
+
+
+def _renew(wrapper: DistributedDataParallel) -> None:
+    """DDP lists its parameters when it is built or unpickled, and then waits for a gradient from each."""
+    if wrapper.static_graph or wrapper.process_group != torch.distributed.group.WORLD:
+        return  # These do not survive pickling, so the caller must wrap the model anew.
+    wrapper._remove_autograd_hooks()
+    wrapper.__setstate__(wrapper.__getstate__())
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
 
 
 def _ks_layers(model: nn.Module) -> list[KSLinear]:

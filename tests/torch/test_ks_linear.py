@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import nmsparse as nm
 import nmsparse.torch as nmt
+from nmsparse.torch._ks_ops import ks_matmul
 
 CHAINS = {
     "one": [(2, 3, 5, 2)],
@@ -58,13 +60,14 @@ def test_output_and_gradients_match_einsum(patterns, batch):
 
 
 @chains
-def test_first_and_second_derivatives_match_finite_differences(patterns):
+@pytest.mark.parametrize("operator", [ks_matmul, torch.ops.nmsparse.ks_matmul], ids=["direct", "dispatched"])
+def test_first_and_second_derivatives_match_finite_differences(patterns, operator):
     x, factors = operands(patterns, torch.float64)
 
     def product(x, *factors):
-        return torch.ops.nmsparse.ks_matmul(x, list(factors))
+        return operator(x, list(factors))
 
-    assert torch.autograd.gradcheck(product, (x, *factors))
+    assert torch.autograd.gradcheck(product, (x, *factors), fast_mode=operator is not ks_matmul)
     assert torch.autograd.gradgradcheck(product, (x, *factors), fast_mode=True)
 
 
@@ -76,6 +79,14 @@ def test_the_operators_pass_opcheck():
         torch.library.opcheck(torch.ops.nmsparse.ks_matmul_grad, (x, factors, dy, [True, False, True])),
     ]
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("make", [nmt.MonarchLinear, nmt.PackedLinear])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_tracer_records_the_product_rather_than_its_result(make):
+    layer, (first, second) = make(16, 16), torch.randn(2, 3, 16)
+    assert_close(make_fx(layer)(first)(second), layer(second))
+    assert_close(torch.jit.trace(layer, first)(second), layer(second))
 
 
 def test_forward_mode_is_refused_rather_than_zero():

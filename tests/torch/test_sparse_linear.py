@@ -20,6 +20,7 @@ def fit(layer, steps):
         optimizer.step()
         optimizer.zero_grad()
         nmt.advance(layer, optimizer)
+    return optimizer
 
 
 @pytest.mark.parametrize("refresh_every", [None, 5])
@@ -159,7 +160,10 @@ def test_autocast_reaches_cusparselt_when_compiled_and_other_patterns_never_do(s
 @pytest.mark.usefixtures("sparse_products")
 def test_the_sparse_operator_passes_opcheck_and_gradcheck():
     layer = nmt.TransposableSparseLinear(8, 4, dtype=torch.float64)
-    x, w = torch.randn(3, 8, dtype=torch.float64, requires_grad=True), layer.weight.detach().requires_grad_()
+    x, w = (
+        torch.randn(3, 8, dtype=torch.float64, requires_grad=True),
+        layer.to_dense().detach().requires_grad_(),
+    )
     assert set(torch.library.opcheck(_tensor_cores.sparse_matmul, (x, w)).values()) == {"SUCCESS"}
     assert torch.autograd.gradcheck(lambda x, w: _tensor_cores.sparse_matmul(x, layer.mask(w)), (x, w))
 

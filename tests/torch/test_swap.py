@@ -1,3 +1,4 @@
+import weakref
 from functools import partial
 
 import pytest
@@ -49,7 +50,7 @@ def test_a_pruned_model_is_swapped_fine_tuned_and_restored_to_a_plain_checkpoint
     assert all(nm.is_transposable(loaded.get_parameter(name), 8, 16) for name in pruned)
 
 
-@pytest.mark.parametrize("convert", [to_monarch, to_sparse])
+@pytest.mark.parametrize("convert", [to_monarch, to_sparse, nmt.PackedLinear.from_dense])
 def test_a_parent_that_reads_weight_directly_works_and_trains(convert):
     model, x = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True), torch.randn(2, 5, 16)
     report = nmt.swap_linear_layers(model, convert)
@@ -96,6 +97,45 @@ def test_what_cannot_be_replaced_faithfully_is_left_alone():
     assert {name: word in report.skipped[name] for name, word in reasons.items()} == dict.fromkeys(
         reasons, True
     )
+
+
+def test_a_subclass_with_its_own_constructor_is_restored_with_its_attributes():
+    class Square(nn.Linear):
+        def __init__(self, *, width, note):
+            super().__init__(width, width)
+            self.note = note
+
+    model, x = nn.Sequential(nn.Linear(16, 16), Square(width=16, note="kept")), torch.randn(3, 16)
+    original = weakref.ref(model[1].weight)
+    report = nmt.swap_linear_layers(model, to_sparse)
+    assert isinstance(report, nmt.SwapReport)
+    assert original() is None
+    y = model(x)
+    for _ in range(2):
+        report.restore()
+    assert (type(model[1]), model[1].note) == (Square, "kept")
+    assert_close(model(x), y)
+
+
+def test_restore_takes_the_layer_that_is_there_now_or_changes_nothing():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(3, 16)
+    report = nmt.swap_linear_layers(model, to_sparse)
+    model[0], model[1] = nmt.PackedLinear(16, 16), nn.Sequential(model[1])
+    with pytest.raises(ValueError, match=r"1 is now a .*Sequential"):
+        report.restore()
+    assert isinstance(model[0], nmt.PackedLinear)
+    model[1], y = model[1][0], model(x)
+    report.restore()
+    assert_close(model(x), y)
+
+
+def test_falcons_own_linear_layer_is_swapped():
+    model = make_model("falcon")
+    report = nmt.swap_linear_layers(model, to_monarch)
+    assert list(report.skipped) == ["lm_head"]
+    logits = model(TOKENS).logits
+    report.restore()
+    assert_close(model(TOKENS).logits, logits, atol=1e-4, rtol=0)
 
 
 def test_a_layer_used_twice_stays_one_layer():

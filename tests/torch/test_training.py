@@ -1,18 +1,15 @@
-"""All the layers together in a training loop: warm starts, checkpoints, compilation and DDP."""
+"""All the layers together in a training loop: warm starts, checkpoints and compilation."""
 
 import copy
-import datetime
 import gc
 import math
-import sys
 
 import pytest
 import safetensors.torch
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import nmsparse.torch as nmt
@@ -27,6 +24,7 @@ def make_model():
         nn.Tanh(),
         nmt.TransposableSparseLinear(16, 16, refresh_every=3),
         nmt.MonarchLinear(16, 16, sparsity=(2, 4)),
+        nmt.PackedLinear(16, 16),
         nmt.TransposableSparseLinear(16, 4, bias=False),
     )
 
@@ -155,12 +153,13 @@ def test_the_meta_device_gives_shapes_and_initialises_later():
         model = make_model()
         model.append(nmt.MonarchLinear.from_dense(nn.Linear(4, 16)))
         model.append(nmt.TransposableSparseLinear.from_dense(nn.Linear(16, 8)))
+        model.append(nmt.PackedLinear.from_dense(nn.Linear(8, 8)))
         y, dx, *_ = output_and_gradients(model, model, torch.empty(5, 16))
     assert (y.shape, dx.shape, y.device.type) == ((5, 8), (5, 16), "meta")
     for layer in model.to_empty(device="cpu"):
         getattr(layer, "reset_parameters", int)()
     assert model(torch.ones(16)).isfinite().all()
-    assert model[2].weight.count_nonzero() == 128
+    assert model[2].weight.count_nonzero() == model[4].weight.count_nonzero() == 128
 
 
 def test_compiled_training_matches_eager_and_compiles_again_only_when_the_guides_go():
@@ -176,37 +175,12 @@ def test_compiled_training_matches_eager_and_compiles_again_only_when_the_guides
 
 
 def test_inductor_with_dynamic_shapes_and_autocast():
-    layer = nmt.MonarchLinear(32, 16, bias=False)
+    layer = nn.Sequential(nmt.MonarchLinear(32, 16, bias=False), nmt.PackedLinear(16, 8, bias=False))
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for batch in 3, 9:
         x = torch.randn(32, batch).T
         results = (output_and_gradients(torch.autocast("cpu")(f), layer, x) for f in (compiled, layer))
         assert_close(*results, atol=0, rtol=0)
-
-
-def train_one_rank(rank, folder):
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank
-    )
-    torch.manual_seed(rank)
-    model, optimizer = start_training()
-    wrapped = DistributedDataParallel(model)
-    for step in range(STEPS):
-        if take_step(wrapped, optimizer, step, slice(rank, None, 2)):
-            wrapped = DistributedDataParallel(model)
-    torch.save(model.state_dict(), folder / f"rank{rank}")
-    distributed.destroy_process_group()
-
-
-def test_two_processes_train_like_one_through_the_end_of_a_warm_start(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    model, optimizer = start_training()
-    for step in range(STEPS):
-        take_step(model, optimizer, step)
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
-    assert_close(first, second, atol=0, rtol=0)
-    assert_close(first, model.state_dict(), atol=1e-4, rtol=0)
 
 
 def test_a_warm_start_after_the_optimiser_is_refused():

@@ -1,0 +1,172 @@
+"""A linear layer that stores, multiplies and trains only the kept weights of an N:M matrix."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import MAX_M
+from .._stored import bitmap_key
+from ..masks import nm_mask
+from ..packed import NMMatrix, pack
+from ..packed.layout import check_layout
+from ._mask import lossless_mask
+from ._packed_ops import kept_positions, nm_matmul, nm_unpack
+from ._product import autocast, refuse_forward_mode
+from ._sharded import agreed, assign
+from ._sparse_linear import TransposableSparseLinear
+from .dense import dense_weight, reset_bias, take_over
+from .layer import StructuredLinear
+
+
+class PackedLinear(StructuredLinear):
+    """Like ``nn.Linear``, with its weight stored as a :class:`nmsparse.NMMatrix` under a fixed mask.
+
+    The forward product and both gradients run on the packed values, so the gradient and the optimiser's
+    state shrink with the weight.
+
+    Parameters
+    ----------
+    n, m : int
+        n weights are kept of every m. m need not divide the sizes.
+    transposable : bool
+        Whether the columns have the pattern too, which makes the input gradient as fast as the product.
+
+    Attributes
+    ----------
+    values : parameter of shape (out, ⌈in/m⌉·n)
+    bitmap : uint8 buffer of shape (out, ⌈in/8⌉)
+
+    Examples
+    --------
+    >>> layer = PackedLinear.from_dense(nn.Linear(32, 16), n=8, m=16)
+    >>> layer.values.shape, layer(torch.ones(5, 32)).shape
+    (torch.Size([16, 16]), torch.Size([5, 16]))
+    """
+
+    bitmap: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        n: int = 2,
+        m: int = 4,
+        transposable: bool = True,
+    ) -> None:
+        super().__init__()
+        layout = check_layout((out_features, in_features), n, m, transposable)
+        (self.out_features, self.in_features), self.n, self.m, self.transposable = layout
+        self.values = nn.Parameter(torch.empty(layout.values_shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
+        self.register_buffer("bitmap", torch.empty(layout.bitmap_shape, device=device, dtype=torch.uint8))
+        self.reset_parameters()
+
+    @classmethod
+    def from_dense(cls, dense: nn.Module, *, n: int = 2, m: int = 4, transposable: bool = True) -> Self:
+        """Prune an ``nn.Linear`` or a GPT-2 ``Conv1D`` by magnitude; one already pruned stays as it is."""
+        weight = dense_weight(dense).detach()
+        layer = cls._replacing(dense, weight, n=n, m=m, transposable=transposable)
+        if not weight.is_meta:
+            keep = layer._choose(weight)
+            if (weight == 0).sum() * MAX_M >= weight.numel() and weight.masked_fill(keep, 0).any():
+                kind = "transposable " if transposable else ""
+                warnings.warn(
+                    f"a layer that was pruned to another pattern loses weights at {kind}{n}:{m}; "
+                    "to keep them, pass its own n, m and transposable",
+                    stacklevel=2,
+                )
+            layer._store(weight, keep)
+        return layer
+
+    @classmethod
+    def from_masked(cls, masked: TransposableSparseLinear) -> Self:
+        """The packed layer with the same weights and the same mask."""
+        if not isinstance(masked, TransposableSparseLinear):
+            raise TypeError(f"masked must be a TransposableSparseLinear, got {type(masked).__name__}")
+        weight = masked.to_dense().detach()
+        layer = cls._replacing(masked, weight, n=masked.mask.n, m=masked.mask.m)
+        if not weight.is_meta:
+            layer._store(weight, masked.mask.keep)
+        return layer
+
+    def to_masked(self, *, refresh_every: int | None = None) -> TransposableSparseLinear:
+        """The :class:`TransposableSparseLinear` with the same weights and the same mask."""
+        if not self.transposable:
+            raise ValueError("this layer's mask is not transposable, so only a PackedLinear can hold it")
+        sizes = self.in_features, self.out_features, self.bias is not None
+        layer = TransposableSparseLinear(
+            *sizes, "meta", self.values.dtype, n=self.n, m=self.m, refresh_every=refresh_every
+        )
+        take_over(layer, self, {"unmasked": self.to_dense()})
+        layer.mask.keep.copy_(kept_positions(self.bitmap, self.in_features))
+        return layer
+
+    def reset_parameters(self) -> None:
+        reset_bias(self.bias, self.in_features)
+        if not self.values.is_meta:
+            weight = self.bitmap.new_empty(self.out_features, self.in_features, dtype=self.values.dtype)
+            weight = agreed(nn.init.kaiming_uniform_(weight, a=math.sqrt(5)), self.values)
+            self._store(weight, self._choose(weight))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, values = autocast(x, self.values)
+        y, bias = nm_matmul(x, (values,), *self._constants()), self.bias
+        return y if bias is None else y.add_(bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, n={self.n}, m={self.m}, transposable={self.transposable}"
+
+    @classmethod
+    def _replacing(cls, source: nn.Module, weight: Tensor, **pattern: Any) -> Self:
+        """A layer with the bias and the modes of ``source``, which is yet to get its values and bitmap."""
+        layer = cls(
+            weight.shape[1], weight.shape[0], source.bias is not None, "meta", weight.dtype, **pattern
+        )
+        take_over(layer, source, {"values": weight.new_zeros(())})
+        return layer
+
+    def _choose(self, weight: Tensor) -> Tensor:
+        if self.transposable:
+            return lossless_mask(weight, self.n, self.m)
+        return nm_mask(weight, self.n, self.m, pad=True)
+
+    def _store(self, weight: Tensor, keep: Tensor) -> None:
+        kept = torch.where(keep, weight, 0)
+        packed = pack(kept, self.n, self.m, mask=keep, transposable=self.transposable, pad=True)
+        assign(self.values, packed.values)
+        self.bitmap.copy_(packed.bitmap)
+
+    def _constants(self) -> tuple[Any, ...]:
+        return self.bitmap, self.in_features, self.n, self.m, self.transposable
+
+    def _weights(self) -> Sequence[Tensor]:
+        return [self.values]
+
+    def _matrix(self, *weights: Tensor) -> Tensor:
+        refuse_forward_mode(*weights)
+        return nm_unpack(*weights, *self._constants())
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for stored, own in ("weight", "values"), (bitmap_key("weight"), "bitmap"):
+            if prefix + stored in state and prefix + own not in state and state[prefix + stored].numel():
+                state[prefix + own] = state.pop(prefix + stored)
+        bitmap = state.get(prefix + "bitmap")
+        if bitmap is not None and not bitmap.is_meta:
+            self._check_bitmap(bitmap, prefix)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_bitmap(self, bitmap: Tensor, prefix: str) -> None:
+        shape = self.out_features, self.in_features
+        values = torch.zeros((), device=bitmap.device).expand(self.values.shape)
+        try:
+            NMMatrix(values, bitmap, shape, self.n, self.m, transposable=self.transposable)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{prefix}bitmap in the state dict does not fit the layer: {error}") from None

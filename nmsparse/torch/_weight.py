@@ -1,0 +1,113 @@
+"""The ``.weight`` of a layer that stores no dense matrix: computed when used, and refusing every write."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+WRITE_ERROR = (
+    "the .weight of an nmsparse layer is computed from its parameters, so a change to it would be lost; "
+    "change the parameters (.factors, .unmasked or .values), or take a copy with .clone()"
+)
+
+_PROPERTIES = ("dtype", "shape", "ndim", "device", "layout", "requires_grad", "is_cpu", "is_cuda", "is_meta")
+_METHODS = ("size", "dim", "numel", "element_size", "is_floating_point", "__len__", "__hash__")
+_DESCRIPTIONS = frozenset(
+    [getattr(Tensor, name).__get__ for name in _PROPERTIES] + [getattr(Tensor, name) for name in _METHODS]
+)
+# These change no number, but a layer would not notice them either.
+_SETTINGS = frozenset({"__set__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"})
+
+
+class ReadOnly(Tensor):
+    """A tensor that raises when it, or a view of it, is written to. What is computed from it is ordinary."""
+
+    _plain: Tensor
+
+    def plain(self) -> Tensor:
+        return self._plain
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        sources: list[tuple[Tensor, int]] = []
+
+        def unwrap(tensor: ReadOnly) -> Tensor:
+            plain = tensor.plain()
+            sources.append((plain, plain._version))
+            return plain
+
+        def protect(result: Any) -> Any:
+            if isinstance(result, np.ndarray) and result.base is not None:
+                result.flags.writeable = False
+            elif type(result) is Tensor and any(torch._C._is_alias_of(result, t) for t, _ in sources):
+                view = result.as_subclass(ReadOnly)
+                view._plain = result
+                return view
+            return result
+
+        args, kwargs = tree_map_only(ReadOnly, unwrap, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if any(tensor._version != version for tensor, version in sources):
+            raise RuntimeError(WRITE_ERROR)
+        return tree_map(protect, result)
+
+
+class LazyWeight(ReadOnly):
+    """``matrix(*weights)``, which is computed once something needs more than its shape, dtype or device."""
+
+    @staticmethod
+    def __new__(cls, shape: tuple[int, int], matrix: Callable[..., Tensor], weights: Sequence[Tensor]) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=weights[0].dtype, device=weights[0].device)
+        vars(self).update(_matrix=matrix, _weights=weights, _plain=None)
+        return self
+
+    def plain(self) -> Tensor:
+        if self._plain is None:
+            # An inference tensor would have no version counter to show a write.
+            with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
+                self._plain = self._matrix(*self._weights)
+        return self._plain
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DESCRIPTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        if getattr(func, "__name__", None) in _SETTINGS:
+            raise RuntimeError(WRITE_ERROR)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Serve C++ code, which passes by ``__torch_function__``."""
+        first = func._schema.arguments[0].alias_info
+        if first and first.is_write and isinstance(args[0], cls):
+            raise RuntimeError(WRITE_ERROR)
+        args, kwargs = tree_map_only(cls, lambda w: w._matrix(*w._weights).detach(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Deferred(torch.autograd.Function):
+    """Puts a lazy weight in the graph, for a parent that hands it to an autograd function of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, shape: tuple[int, int], matrix: Callable[..., Tensor], *weights: Tensor) -> Tensor:
+        ctx.matrix, ctx.weights = matrix, weights
+        return LazyWeight(shape, matrix, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        _, gradients = torch.autograd.functional.vjp(
+            ctx.matrix, ctx.weights, gradient, create_graph=torch.is_grad_enabled()
+        )
+        return None, None, *gradients
+
+
+def lazy_weight(shape: tuple[int, int], matrix: Callable[..., Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """A read-only, differentiable stand-in for ``matrix(*weights)``."""
+    if torch.is_grad_enabled() and any(w.requires_grad for w in weights):
+        return _Deferred.apply(shape, matrix, *weights)
+    return LazyWeight(shape, matrix, weights)

@@ -1,0 +1,71 @@
+"""What the structured layers share with dense ones, and take over from them."""
+
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+
+
+def is_conv1d(layer: nn.Module) -> bool:
+    """Whether this is the ``Conv1D`` of transformers' GPT-2: a linear layer that stores (in, out)."""
+    return _is_from_transformers(layer, "Conv1D")
+
+
+def is_dense(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or is_conv1d(layer)
+
+
+def _is_from_transformers(layer: nn.Module, name: str) -> bool:
+    return type(layer).__name__ == name and type(layer).__module__.startswith("transformers.")
+
+
+def dense_weight(layer: nn.Module) -> Tensor:
+    """The weight as (out, in)."""
+    if not is_dense(layer):
+        raise TypeError(f"dense must be an nn.Linear or a transformers Conv1D, got {type(layer).__name__}")
+    return layer.weight.T if is_conv1d(layer) else layer.weight
+
+
+def count_owners(model: nn.Module) -> Counter[nn.Parameter]:
+    """How many of the model's modules hold each parameter."""
+    return Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+
+
+def obstacle(dense: nn.Module, owners: Counter[nn.Parameter]) -> str | None:
+    """What a replacement of this dense layer would lose."""
+    # Falcon's layer only spells out nn.Linear's product.
+    is_known = is_conv1d(dense) or _is_from_transformers(dense, "FalconLinear")
+    if "forward" in vars(dense) or not (is_known or type(dense).forward is nn.Linear.forward):
+        return f"this {type(dense).__name__} has a forward of its own"
+    if type(dense.weight) is not nn.Parameter:
+        return "its weight is lazy, quantised, sharded or parametrised"
+    if dense._forward_hooks or dense._forward_pre_hooks or dense._backward_hooks or dense._backward_pre_hooks:
+        return "it has hooks"
+    if any(owners[parameter] > 1 for parameter in dense.parameters()):
+        return "it shares a parameter with another layer"
+    return None
+
+
+def reset_bias(bias: Tensor | None, in_features: int) -> None:
+    if bias is not None:
+        nn.init.uniform_(bias, -1 / math.sqrt(in_features), 1 / math.sqrt(in_features))
+
+
+def take_over(layer: nn.Module, source: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Give a layer from the meta device these weights, and the bias and the modes of ``source``."""
+    layer.to_empty(device=next(source.parameters()).device).train(source.training)
+    with torch.no_grad():
+        for name, value in weights.items():
+            layer.get_parameter(name).copy_(value).requires_grad_(has_trainable_weight(source))
+        if source.bias is not None:
+            layer.bias.copy_(source.bias).requires_grad_(source.bias.requires_grad)
+
+
+def has_trainable_weight(layer: nn.Module) -> bool:
+    return any(p.requires_grad for p in layer.parameters() if p is not layer.bias)

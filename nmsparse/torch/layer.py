@@ -1,0 +1,60 @@
+"""What all of nmsparse's layers have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._mask import Mask
+from ._product import is_traced
+from ._sharded import is_sharded
+from ._weight import WRITE_ERROR, lazy_weight
+
+
+class StructuredLinear(nn.Module):
+    """y = x·Wᵀ + bias, where W is computed from the layer's parameters."""
+
+    in_features: int
+    out_features: int
+
+    @property
+    def weight(self) -> Tensor:
+        """W, for a parent that reads it: computed when used, differentiable, and read-only."""
+        if is_traced():
+            return self._matrix(*self._weights())
+        return lazy_weight((self.out_features, self.in_features), self._whole_matrix, self._weights())
+
+    def to_dense(self) -> Tensor:
+        """W as a new, differentiable (out, in) tensor."""
+        return self._whole_matrix(*self._weights())
+
+    def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
+        """Each mask that can be solved anew, with its parameter."""
+        return []
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(WRITE_ERROR)
+        super().__setattr__(name, value)
+
+    def _weights(self) -> Sequence[Tensor]:
+        """The parameters that W is made of."""
+        raise NotImplementedError
+
+    def _matrix(self, *weights: Tensor) -> Tensor:
+        """W, given those."""
+        raise NotImplementedError
+
+    def _whole_matrix(self, *weights: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and any(map(is_sharded, weights)):
+            raise RuntimeError(
+                "this layer is sharded, so its dense matrix exists only during the forward pass; "
+                "do this before fully_shard, or on a model that has loaded the full state dict"
+            )
+        return self._matrix(*weights)

@@ -1,0 +1,88 @@
+"""The `.weight` that our layers show to their parents."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import nmsparse as nm
+import nmsparse.torch as nmt
+from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
+
+WRITES = [
+    "layer.weight.data += 1",
+    "layer.weight.data = ones",
+    "layer.weight.data.copy_(ones)",
+    "layer.weight.copy_(ones)",
+    "layer.weight += 1",
+    "layer.weight = ones",
+    "layer.weight = nn.Parameter(ones)",
+    "layer.weight[0] = 1",
+    "layer.weight[0].zero_()",
+    "layer.weight.detach().T.mul_(2)",
+    "layer.weight.float().unbind()[1].zero_()",
+    "layer.weight.detach().numpy()[0] = 1",
+    "layer.weight.requires_grad = False",
+    "layer.weight.requires_grad_(False)",
+    "nn.init.zeros_(layer.weight)",
+    "nn.init.kaiming_uniform_(layer.weight)",
+    "nn.init.orthogonal_(layer.weight)",
+    "torch.add(ones, 1, out=layer.weight)",
+    "torch._foreach_add_([layer.weight], 1)",
+]
+
+
+@pytest.fixture(params=[nmt.MonarchLinear, nmt.TransposableSparseLinear, nmt.PackedLinear])
+def layer(request):
+    return request.param(16, 8)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_write_raises(layer, mode):
+    before = layer.to_dense()
+    for write in WRITES:
+        with mode(), pytest.raises((RuntimeError, ValueError), match=r"would be lost|read-only"):
+            exec(write, {"layer": layer, "ones": torch.ones(8, 16), "torch": torch, "nn": nn})
+    with pytest.raises(RuntimeError, match="would be lost"):
+        layer.weight.data += 1
+    assert torch.equal(layer.weight, before)
+
+
+def test_what_is_computed_from_it_is_an_ordinary_tensor(layer):
+    expected = layer.to_dense().detach()
+    with torch.no_grad():
+        copies = [layer.weight.clone(), layer.weight * 1, copy.deepcopy(layer.weight)]
+        copies += [pickle.loads(pickle.dumps(layer.weight)), torch.tensor(layer.weight.tolist())]
+    for each in copies:
+        assert type(each) is torch.Tensor
+        assert torch.equal(each.add_(1), expected + 1)
+    assert torch.equal(nm.transposable_mask(layer.weight, 1, 4), nm.transposable_mask(expected, 1, 4))
+
+
+def test_its_description_costs_no_matrix(layer, monkeypatch):
+    monkeypatch.setattr(layer, "_matrix", None)
+    w = layer.weight
+    assert isinstance(w, torch.Tensor)
+    assert (w.dtype, w.shape, w.size(1), w.device.type) == (torch.float32, (8, 16), 16, "cpu")
+    assert w.requires_grad
+
+
+def test_gradients_flow_through_it_even_into_an_autograd_function(layer):
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            return x @ w.T
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, w = ctx.saved_tensors
+            return dy @ w, dy.T @ x
+
+    x = torch.randn(3, 16)
+    for product in nn.functional.linear, Linear.apply:
+        found = output_and_gradients(lambda x, f=product: f(x, layer.weight) + layer.bias, layer, x)
+        assert_close(found, output_and_gradients(layer, layer, x))
