@@ -44,6 +44,8 @@ def check_readable(name: str, tensor: Array) -> None:
 
 def prepare_output(out: Array) -> None:
     """Refuse a tensor that cannot simply be overwritten, and tell autograd of the write."""
+    if _is_read_only(type(out)):
+        raise ValueError("out is read-only; pass a writable array")
     if out.requires_grad or out.is_neg() or out.is_conj():
         raise ValueError(
             "out must be a plain tensor, not one that requires grad or is lazily negated or conjugated"
@@ -138,7 +140,12 @@ def _is_stand_in(kind: Any) -> bool:
     """Whether a subclass redefines the operators, as DTensor and fake tensors do, or has no values yet."""
     torch = sys.modules["torch"]
     lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
-    return lazy or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return lazy or not (kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ or _is_read_only(kind))
+
+
+def _is_read_only(kind: Any) -> bool:
+    """Whether this is our own layers' weight, which gets plain memory when asked for its address."""
+    return getattr(kind, "is_nmsparse_weight", False)
 
 
 def _no_plain_memory(name: str, reason: str) -> TypeError:

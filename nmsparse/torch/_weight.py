@@ -25,6 +25,7 @@ _SETTINGS = frozenset({"__set__", "requires_grad_", "register_hook", "register_p
 class ReadOnly(Tensor):
     """A tensor that raises when it, or a view of it, is written to. What is computed from it is ordinary."""
 
+    is_nmsparse_weight = True  # The array functions read such a tensor, and refuse to write it.
     _plain: Tensor
 
     def plain(self) -> Tensor:

@@ -31,6 +31,7 @@ WRITES = [
     "nn.init.kaiming_uniform_(layer.weight)",
     "nn.init.orthogonal_(layer.weight)",
     "torch.add(ones, 1, out=layer.weight)",
+    "nm.ks_matmul(ones, torch.ones(16, 1, 1, 1), out=layer.weight.detach())",
     "torch._foreach_add_([layer.weight], 1)",
 ]
 
@@ -45,7 +46,7 @@ def test_every_write_raises(layer, mode):
     before = layer.to_dense()
     for write in WRITES:
         with mode(), pytest.raises((RuntimeError, ValueError), match=r"would be lost|read-only"):
-            exec(write, {"layer": layer, "ones": torch.ones(8, 16), "torch": torch, "nn": nn})
+            exec(write, {"layer": layer, "ones": torch.ones(8, 16), "torch": torch, "nn": nn, "nm": nm})
     with pytest.raises(RuntimeError, match="would be lost"):
         layer.weight.data += 1
     assert torch.equal(layer.weight, before)
