@@ -7,6 +7,7 @@ from typing import Any
 import numba
 
 from .cache import KernelCache
+from .pipeline import KernelCompiler, StepCompiler
 
 # Kernels work on raw pointers: no reference counts, no bounds checks and no exceptions.
 _OPTIONS = {
@@ -23,7 +24,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     The cache knows a kernel by its qualified name, so each closure needs its own.
     """
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(pipeline_class=KernelCompiler, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = KernelCache(function)
     return dispatcher
@@ -31,9 +32,11 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a step that only kernels call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(pipeline_class=StepCompiler, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a small step into each of its callers."""
-    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return numba.njit(pipeline_class=StepCompiler, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(
+        function
+    )
