@@ -35,6 +35,10 @@ def check_dtype(name: str, array: Array, allowed: Collection[np.dtype | str]) ->
     """Refuse a missing array, or one whose dtype is not among ``allowed``."""
     if array is None:
         raise TypeError(f"{name} must be an array, got None")
-    if array.dtype not in allowed:
+    dtype = array.dtype
+    for choice in allowed:
+        if choice is dtype:  # The usual case; a comparison with bfloat16's name takes far longer.
+            return
+    if dtype not in allowed:
         choices = ", ".join(map(str, allowed))
-        raise TypeError(f"{name} has dtype {array.dtype}; convert it to one of: {choices}")
+        raise TypeError(f"{name} has dtype {dtype}; convert it to one of: {choices}")

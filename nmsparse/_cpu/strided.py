@@ -7,6 +7,7 @@ from numba import int64, uint8, uint16, uint32, uint64
 
 from .formats import format_of
 from .jit import helper, inline
+from .records import address
 from .simd import pointer
 
 NONE_FOUND = 2**63 - 1
@@ -28,7 +29,7 @@ class Matrices(NamedTuple):
 
 def describe(array: np.ndarray) -> np.ndarray:
     """The fields of :class:`Matrices` in an int64 array, which Numba takes faster than a tuple."""
-    fields = (array.ctypes.data, format_of(array.dtype), array.itemsize, *array.shape[1:], *array.strides)
+    fields = (address(array), format_of(array.dtype), array.itemsize, *array.shape[1:], *array.strides)
     return np.array(fields, np.int64)
 
 

@@ -1,14 +1,17 @@
 """A fork-safe thread pool. Numba's own parallel loops crash in forked children or under Python threads."""
 
+import functools
 import math
 import os
+import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
+
+from .records import address
 
 Result = TypeVar("Result")
 
@@ -21,7 +24,8 @@ PARTS_PER_THREAD = 4
 # A thread keeps its scratch memory between calls up to this size: fresh pages cost more than a small call.
 MAX_KEPT_SCRATCH = 4 << 20
 
-_pool: ThreadPoolExecutor
+_jobs: queue.SimpleQueue[Callable[[], None]]
+_workers: list[threading.Thread]
 _per_thread = threading.local()
 
 
@@ -31,8 +35,8 @@ def thread_count() -> int:
 
 
 def _new_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(max(thread_count() - 1, 1), thread_name_prefix="nmsparse")
+    global _jobs, _workers
+    _jobs, _workers = queue.SimpleQueue(), []
 
 
 _new_pool()
@@ -43,7 +47,7 @@ if hasattr(os, "register_at_fork"):
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that starts on a cache line."""
     memory = np.zeros(math.prod(shape) * dtype.itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+    return np.ndarray(shape, dtype, memory, -address(memory) % 64)
 
 
 def scratch(size: int) -> np.ndarray:
@@ -61,6 +65,8 @@ def run_in_parts(work: Callable[[int, int], Result], items: int, cycles: float) 
 
     The results come in no fixed order.
     """
+    if cycles < 2 * MIN_CYCLES_PER_THREAD:
+        return [work(0, items)] if items else []
     threads = max(1, min(thread_count(), items, int(cycles // MIN_CYCLES_PER_THREAD)))
     parts = int(cycles // MAX_CYCLES_PER_PART) + 1
     if threads > 1:
@@ -69,34 +75,58 @@ def run_in_parts(work: Callable[[int, int], Result], items: int, cycles: float) 
     parts = min(parts, items)
     pending = iter(range(parts))
     results: list[Result] = []
+    errors: list[BaseException] = []
 
     def drain() -> None:
         for part in pending:
             results.append(work(items * part // parts, items * (part + 1) // parts))
 
-    others: list[Future[None]] = []
-    try:
-        for _ in range(threads - 1):
+    def assist(turn: Any) -> None:
+        if turn.acquire(blocking=False):
             try:
-                others.append(_pool.submit(drain))
-            except RuntimeError:  # The interpreter is exiting, or is out of threads: work alone.
-                break
+                drain()
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                turn.release()
+
+    # A worker holds its turn while it works. By taking it, the caller either waits for it or calls it off.
+    turns = [threading.RLock() for _ in range(_hire(threads - 1))]
+    try:
+        for turn in turns:
+            _jobs.put(functools.partial(assist, turn))
         drain()
     finally:
         # The kernels hold raw addresses, so none may still be running when the caller frees its arrays.
         for _ in pending:
             pass
-        running = [other for other in others if not other.cancel()]
-        if running:
-            _wait_through_interrupts(running)
-    for other in running:
-        other.result()
+        _take_through_interrupts(turns)
+    if errors:
+        raise errors[0]
     return results
 
 
-def _wait_through_interrupts(futures: list[Future[None]]) -> None:
+def _hire(count: int) -> int:
+    """Start workers until there are ``count``, and say how many of those exist."""
+    while len(_workers) < count:
+        worker = threading.Thread(target=_serve, args=[_jobs], name="nmsparse", daemon=True)
+        try:
+            worker.start()
+        except RuntimeError:  # The interpreter is exiting, or is out of threads.
+            return len(_workers)
+        _workers.append(worker)
+    return count
+
+
+def _serve(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        jobs.get()()
+
+
+def _take_through_interrupts(turns: list[Any]) -> None:
     try:
-        wait(futures)
+        for turn in turns:
+            turn.acquire()
     except BaseException:
-        _wait_through_interrupts(futures)
+        _take_through_interrupts(turns)
         raise

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._cpu import threads
+from nmsparse._cpu import records, threads
 from tests.kronecker.ks_cases import Case, expected
 from tests.masks.mask_cases import weights
 
@@ -40,9 +41,7 @@ def results():
 def test_the_bits_do_not_depend_on_the_thread_count(monkeypatch, count):
     first = results()
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", count)
-    with ThreadPoolExecutor(count) as pool:
-        monkeypatch.setattr(threads, "_pool", pool)
-        assert results() == first
+    assert results() == first
 
 
 def test_eight_python_threads():
@@ -58,17 +57,43 @@ def test_a_forked_child():
         assert pool.apply_async(results).get(timeout=120) == first
 
 
-def test_an_interrupt_during_the_last_wait_still_waits(monkeypatch):
-    def interrupted_once(futures):
-        monkeypatch.undo()
-        raise KeyboardInterrupt
+def test_an_interrupt_during_the_last_wait_still_waits():
+    attempts = []
 
-    monkeypatch.setattr(threads, "wait", interrupted_once)
-    with ThreadPoolExecutor(1) as pool:
-        part = pool.submit(time.sleep, 0.2)
-        with pytest.raises(KeyboardInterrupt):
-            threads._wait_through_interrupts([part])
-        assert part.done()
+    def acquire():
+        attempts.append("wait")
+        if len(attempts) == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        threads._take_through_interrupts([types.SimpleNamespace(acquire=acquire)])
+    assert len(attempts) == 2
+
+
+def test_a_workers_error_reaches_the_caller_and_the_pool_goes_on(monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    caller = threading.get_ident()
+
+    def work(start, stop):
+        if threading.get_ident() != caller:
+            started.set()
+            raise MemoryError
+        started.wait(60)
+
+    for _ in range(2):
+        started = threading.Event()
+        with pytest.raises(MemoryError):
+            threads.run_in_parts(work, 1000, 1e9)
+
+
+def test_the_caller_works_alone_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    monkeypatch.setattr(threads, "_workers", [])
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert sum(threads.run_in_parts(lambda start, stop: stop - start, 1000, 1e9)) == 1000
 
 
 def test_an_interrupt_waits_for_running_parts_and_starts_no_more(monkeypatch):
@@ -186,3 +211,8 @@ def test_long_batches_in_many_sections_and_stretches(patterns, batch_last, dtype
         [chain.apply(x, batch_last=batch_last), found_dx, *found_dws], [y, dx, *dws], strict=True
     ):
         assert (found == wanted.astype(dtype)).all()
+
+
+def test_an_arrays_address_is_the_one_that_numpy_gives():
+    for array in W, W[3:, ::-2].T, np.broadcast_to(W[5], (2, 256)), np.array(1), W.view(np.matrix):
+        assert records.address(array) == array.ctypes.data
