@@ -44,10 +44,14 @@ def bitmap_key(name: str) -> str:
     return f"{name}_bitmap"
 
 
-def describe(tensors: Mapping[str, PackedTensor]) -> dict[str, Any]:
-    """The `quantization_config` of a checkpoint with these packed tensors, by their stored names."""
+def describe(tensors: Mapping[str, PackedTensor], layers: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint with these packed tensors, by their stored names.
+
+    `layers` has the class and settings of any other layer of ours, by the name of its empty weight.
+    """
     entries = {name: tensor._asdict() | {"shape": list(tensor.shape)} for name, tensor in tensors.items()}
-    return {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, "packed": entries}
+    description = {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, "packed": entries}
+    return description | ({"layers": dict(layers)} if layers else {})
 
 
 def is_ours(description: object) -> bool:
@@ -56,7 +60,20 @@ def is_ours(description: object) -> bool:
 
 
 def packed_tensors(description: Mapping[str, Any], where: object) -> dict[str, PackedTensor]:
-    """The inverse of `describe`, for a description that was read from `where`."""
+    """The packed tensors of a description that was read from `where`, which may have no other layers."""
+    tensors, layers = contents(description, where)
+    if layers:
+        raise ValueError(
+            f"{where} has layers that only nmsparse.transformers loads, such as {next(iter(layers))!r}; "
+            "save the model after restore(), or with PackedLinear layers alone"
+        )
+    return tensors
+
+
+def contents(
+    description: Mapping[str, Any], where: object
+) -> tuple[dict[str, PackedTensor], dict[str, dict[str, Any]]]:
+    """The inverse of `describe`."""
     version = description.get("format_version")
     if type(version) is not int or version != FORMAT_VERSION:
         raise ValueError(
@@ -72,7 +89,10 @@ def packed_tensors(description: Mapping[str, Any], where: object) -> dict[str, P
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{where} is damaged: its entry for {name!r} is not valid ({cause})") from None
-    return tensors
+    layers = description.get("layers", {})
+    if not isinstance(layers, dict) or not all(isinstance(entry, dict) for entry in layers.values()):
+        raise ValueError(f"{where} is damaged: its list of layers is not valid")
+    return tensors, layers
 
 
 def _read_entry(entry: Mapping[str, Any]) -> PackedTensor:

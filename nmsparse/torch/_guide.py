@@ -87,6 +87,8 @@ class Guide(nn.Module):
         if self.is_active:
             super()._load_from_state_dict(state, prefix, *args)
         if progress is not None:
-            self.step, self.steps, ramp = map(int, progress.tolist())
-            self.ramp = RAMPS[ramp]
+            step, steps, ramp = map(int, progress.tolist()) if progress.shape == (3,) else (0, 0, 0)
+            if not (0 <= step < steps and 0 <= ramp < len(RAMPS)):
+                raise ValueError(f"{prefix}progress in the state dict is no position on a ramp")
+            self.step, self.steps, self.ramp = step, steps, RAMPS[ramp]
             self._set_alpha()

@@ -63,6 +63,8 @@ class Mask(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         self.age = int(state.pop(prefix + "age", self.age))
         keep = state.get(prefix + "keep")
+        if keep is not None:
+            keep = state[prefix + "keep"] = keep.bool()
         if keep is not None and not keep.is_meta and not is_transposable(_blocks_last(keep), self.n, self.m):
             raise ValueError(
                 f"{prefix}keep in the state dict is no transposable {self.n}:{self.m} mask; "

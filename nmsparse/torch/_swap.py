@@ -1,6 +1,8 @@
 """Replacing a model's linear layers, and putting plain ones back."""
 
 import copy
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -105,6 +107,13 @@ def swap_linear_layers(
         raise ValueError(f"no layer was swapped:\n{report}")
     for swap in swaps:
         _install(model, swap.names, swap.layer)
+    is_ours = any(isinstance(swap.layer, StructuredLinear) for swap in swaps)
+    if is_ours and hasattr(model, "save_pretrained") and "nmsparse.transformers" not in sys.modules:
+        warnings.warn(
+            "import nmsparse.transformers, or call restore(), before this model's save_pretrained: "
+            "otherwise from_pretrained cannot load the swapped layers",
+            stacklevel=2,
+        )
     return report
 
 

@@ -43,6 +43,11 @@ class StructuredLinear(nn.Module):
             raise RuntimeError(WRITE_ERROR)
         super().__setattr__(name, value)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + "weight" in state and not state[prefix + "weight"].numel():
+            del state[prefix + "weight"]  # save_pretrained's placeholder, which Trainer meets when it resumes
+        super()._load_from_state_dict(state, prefix, *args)
+
     def _weights(self) -> Sequence[Tensor]:
         """The parameters that W is made of."""
         raise NotImplementedError

@@ -1,0 +1,142 @@
+"""``save_pretrained`` for a model that holds our layers, however they got there.
+
+transformers consults a quantiser only for a model that this quantiser loaded, so the method is wrapped.
+A model without our layers passes through unchanged.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .. import _stored
+from .._stored import PackedTensor
+from ..torch import PackedLinear
+from ..torch.dense import dense_weight, is_conv1d, is_dense
+from ..torch.layer import StructuredLinear
+from ._layers import describe_layer, layer_class
+from ._names import opens_under_own_names, original_names
+
+_PACKED_KEYS = {"values": "weight", "bitmap": _stored.bitmap_key("weight")}
+
+
+def register() -> None:
+    save = PreTrainedModel.save_pretrained
+    if hasattr(save, "knows_nmsparse"):
+        return
+
+    @functools.wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        has_layers = any(isinstance(module, StructuredLinear) for module in self.modules())
+        if not has_layers or getattr(self, "_hf_peft_config_loaded", False):  # That saves only the adapter.
+            with _described(self.config, None):
+                return save(self, *args, **kwargs)
+        call = inspect.signature(save).bind(self, *args, **kwargs)
+        with _described(self.config, _prepare(self, call.arguments)):
+            return save(*call.args, **call.kwargs)
+
+    save_pretrained.knows_nmsparse = True  # type: ignore[attr-defined]
+    PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """Put the tensors as they are stored among the arguments, and return their description."""
+    with torch.device("meta"):
+        skeleton = type(model)(copy.deepcopy(model.config))  # what from_pretrained will start from
+    places = {path: module for path, module in skeleton.named_modules() if is_dense(module)}
+    layers = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, StructuredLinear) and path in places
+    }
+    if not layers:
+        return None
+    if arguments.get("distributed_checkpoint"):
+        raise ValueError(
+            "distributed_checkpoint=True cannot store nmsparse's layers; save the gathered model"
+        )
+
+    packed = {path: each for path, layer in layers.items() if (each := _packing(path, layer, places[path]))}
+    given = arguments.get("state_dict")
+    state = arguments["state_dict"] = _as_stored(
+        model.state_dict() if given is None else given, layers, packed
+    )
+    names = _original_names(model, state, layers) if arguments.get("save_original_format", True) else None
+    if names is None:
+        if not opens_under_own_names(skeleton):
+            raise ValueError(
+                f"transformers converts the tensors of a {type(model).__name__} as it stores them, which "
+                "nmsparse's layers do not survive; leave those layers dense, or call restore() before saving"
+            )
+        names, arguments["save_original_format"] = {path: f"{path}.weight" for path in layers}, False
+    return _stored.describe(
+        {names[path]: tensor for path, tensor in packed.items()},
+        {names[path]: describe_layer(path, layer) for path, layer in layers.items() if path not in packed},
+    )
+
+
+def _packing(path: str, layer: Any, place: nn.Module) -> PackedTensor | None:
+    """How a layer is stored if it is a packed tensor."""
+    shape = layer.out_features, layer.in_features
+    if shape != dense_weight(place).shape:
+        raise ValueError(
+            f"{path} has shape {shape}, but the model's config gives {tuple(dense_weight(place).shape)}"
+        )
+    if layer_class(path, layer) is not PackedLinear:
+        return None
+    tensor = PackedTensor(shape, layer.n, layer.m, layer.transposable, is_conv1d(place))
+    # Without nmsparse, values of the dense shape would load as the weight.
+    return None if tensor.values_shape == tensor.dense_shape else tensor
+
+
+def _as_stored(
+    state: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear], packed: Mapping[str, PackedTensor]
+) -> dict[str, Tensor]:
+    """Give each layer a ``weight`` that cannot pass for the dense one. A missing one would be made up."""
+    stored = dict(state)
+    for path, layer in layers.items():
+        if path in packed:
+            for own, key in _PACKED_KEYS.items():
+                if f"{path}.{own}" in stored:
+                    stored[f"{path}.{key}"] = stored.pop(f"{path}.{own}")
+        elif state:  # It is empty on a rank that does not write.
+            stored[f"{path}.weight"] = torch.empty(
+                0, layer.in_features, dtype=layer.weight.dtype, device="cpu"
+            )
+    return stored
+
+
+def _original_names(
+    model: Any, state: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear]
+) -> dict[str, str] | None:
+    """The stored name of each layer's weight, unless the original format would part it from its siblings."""
+    names = original_names(model, {*state, *(f"{path}.weight" for path in layers)})
+    prefixes = {path: names.get(f"{path}.weight", "").removesuffix("weight") for path in layers}
+    for path, prefix in prefixes.items():
+        keys = {"weight", *(key.removeprefix(f"{path}.") for key in state if key.startswith(f"{path}."))}
+        if any(names.get(f"{path}.{key}") != prefix + key for key in keys):
+            return None
+    return {path: f"{prefix}weight" for path, prefix in prefixes.items()}
+
+
+@contextmanager
+def _described(config: Any, description: dict[str, Any] | None) -> Iterator[None]:
+    """Give the config this description, or none of ours, while it is saved."""
+    if _stored.is_ours(getattr(config, "quantization_config", None)):
+        del config.quantization_config  # It came with a packed folder's config, and describes that folder.
+    if description is None:
+        yield
+        return
+    if getattr(config, "quantization_config", None) is not None:
+        raise ValueError("a quantised model cannot be saved with nmsparse's layers; call restore() first")
+    config.quantization_config = description
+    try:
+        yield
+    finally:
+        del config.quantization_config
