@@ -37,3 +37,5 @@ template <class To, class From> __device__ __forceinline__ To bit_cast(const Fro
 template <class Int> __device__ constexpr Int ceil_div(Int count, int size) {
     return (count + size - 1) / size;
 }
+
+__device__ __forceinline__ int at_most(i64 count, int most) { return count < most ? int(count) : most; }

@@ -16,8 +16,6 @@ struct View {
     }
 };
 
-__device__ __forceinline__ int at_most(i64 count, int most) { return count < most ? int(count) : most; }
-
 // Round N sums to T.
 template <class T, class Sum, int N> __device__ __forceinline__ Vector<T, N> round_to(const Sum (&sums)[N]) {
     if constexpr (sizeof(T) == 2 && N % 2 == 0) {  // one instruction rounds a pair

@@ -15,16 +15,17 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
 }
 
 // Start a copy of BYTES bytes from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
+// L2 fetches the whole line, whose rest the next step or a neighbouring block wants.
 template <int BYTES> __device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
     static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
     const u32 target = shared_address(to), ignore = !valid;
     const u64 source = __cvta_generic_to_global(from);
     if constexpr (BYTES == 16) {
-        // Only this size can bypass L1. L2 fetches the whole line, whose rest a neighbouring block wants.
+        // Only this size can bypass L1.
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }"
                      :: "r"(target), "l"(source), "r"(ignore) : "memory");
     } else {
-        asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p; }"
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], %3, p; }"
                      :: "r"(target), "l"(source), "r"(ignore), "n"(BYTES) : "memory");
     }
 }

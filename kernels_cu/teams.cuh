@@ -1,5 +1,6 @@
 // What the block solvers share. A team of threads solves one M×M block on chip: its member k owns row k and
 // column k. Control flow around a team's operations must be the same in the whole warp.
+#include "bits.cuh"
 #include "matrices.cuh"
 #include "networks.cuh"
 

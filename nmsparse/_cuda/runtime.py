@@ -2,7 +2,7 @@
 
 This is the only module of the back end that touches CuPy. Launchers call it as ``runtime.launch(...)``
 and otherwise use only the shape, strides, dtype and views of their arrays, which lets the test emulator
-run them on NumPy arrays. Everything happens on the current device and stream, and nothing synchronises.
+run them on NumPy arrays. Everything happens on the current device and stream, and only ``read`` waits.
 """
 
 import functools
@@ -120,12 +120,28 @@ def full(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Array:
     return _cupy().full(shape, value, dtype)
 
 
+def read(flag: Array) -> int:
+    """Wait for the current stream, and return the one entry of an integer array."""
+    return flag.item()
+
+
 def contiguous_copy(array: Array) -> Array:
     """Copy an array into C order."""
     bits = f"u{array.itemsize}"
     copy = empty(array.shape, bits)
     copy[...] = array.view(bits)
     return copy.view(array.dtype)
+
+
+def cublas() -> tuple[ModuleType, int]:
+    """Return CuPy's binding of cuBLAS, which works on the current stream, and this thread's handle."""
+    cuda = _cupy().cuda
+    return cuda.cublas, cuda.get_cublas_handle()
+
+
+def is_capturing() -> bool:
+    """Whether the current stream is recording a CUDA graph. CuPy then refuses every call of cuBLAS."""
+    return _cupy().cuda.get_current_stream().is_capturing()
 
 
 def address(array: Array) -> int:

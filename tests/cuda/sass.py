@@ -1,9 +1,7 @@
 """Build a kernel as CuPy would, with no GPU, and read its machine code and resource usage."""
 
 import collections
-import functools
 import mmap
-import os
 import re
 import subprocess
 import tempfile
@@ -13,14 +11,20 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from nmsparse._cuda import runtime
+from nmsparse._cuda import partial_sums, runtime
 from tests import emulator, toolkit
+from tests.emulator import cublas_twin
 
 ARCHITECTURES = ("sm_80", "sm_90")
-H100 = runtime.Limits(multiprocessors=132, shared_per_block=227 << 10, shared_per_multiprocessor=228 << 10)
+H100 = partial_sums.CARD
+CUBLAS = runtime.Kernel("cuBLAS", "cublas")  # stands for its product among the launches
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)(.*?);", re.MULTILINE)
+_LABEL = re.compile(r"^(\.L_\w+):(?=[^;]*?/\*([0-9a-f]{4,})\*/)", re.MULTILINE)
+_SECTION = re.compile(r"^\.text\.(\w+):$", re.MULTILINE)
+_USAGE = re.compile(r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
+_compiled = {}
 
 
 class Instruction(NamedTuple):
@@ -77,42 +81,76 @@ def launches(call, limits=H100):
         patch.setattr(runtime, "contiguous_copy", lambda array: hollow(array.shape, array.dtype))
         patch.setattr(runtime, "limits", lambda: limits)
         patch.setattr(runtime, "launch", lambda *args, **kwargs: recorded.append(Launch(*args, **kwargs)))
+        patch.setattr(
+            cublas_twin, "gemmStridedBatchedEx", lambda *args: recorded.append(Launch(CUBLAS, 1, 0, args))
+        )
         call()
     return recorded
 
 
-@functools.cache
+def machine_codes(kernels, architecture):
+    """Compile each ``runtime.Kernel`` for ``sm_80`` or ``sm_90``.
+
+    The disassembler takes most of a second to start, so the kernels of one file go through together.
+    """
+    missing = dict.fromkeys(kernel for kernel in kernels if (kernel, architecture) not in _compiled)
+    for file in {kernel.file for kernel in missing}:
+        expressions = [kernel.expression for kernel in missing if kernel.file == file]
+        cubin, symbols = compile_cubin(runtime.source(file), expressions, architecture)
+        by_symbol = disassemble(cubin)
+        for expression, symbol in zip(expressions, symbols, strict=True):
+            _compiled[runtime.Kernel(file, expression), architecture] = by_symbol[symbol]
+    return [_compiled[kernel, architecture] for kernel in kernels]
+
+
 def machine_code(kernel, architecture):
-    """Compile a ``runtime.Kernel`` for ``sm_80`` or ``sm_90``."""
-    cubin = compile_cubin(runtime.source(kernel.file), kernel.expression, architecture)
+    return machine_codes([kernel], architecture)[0]
+
+
+def disassemble(cubin):
+    """Return the machine code of each kernel, by its symbol."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        listing = subprocess.run(
-            [toolkit.program("cuobjdump"), "--dump-sass", "--dump-resource-usage", path],
-            env=os.environ | {"NVDISASM_PATH": str(Path(toolkit.program("nvdisasm")).parent)},
-            capture_output=True,
-            text=True,
-            check=True,
-        ).stdout
-    instructions = [Instruction(int(at, 16), op, rest) for at, op, rest in _INSTRUCTION.findall(listing)]
-    assert instructions, f"no machine code for {kernel.expression}"
-    usage = re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", listing)
-    registers, stack, shared, local = map(int, usage.groups())
-    return MachineCode(instructions, registers, stack + local, shared)
+        usage = _output("cuobjdump", "--dump-resource-usage", path)
+        listing = _output("nvdisasm", "--print-code", "--no-dataflow", path)
+    _, *sections = _SECTION.split(listing)
+    texts, codes = dict(zip(sections[::2], sections[1::2], strict=True)), {}
+    for symbol, *numbers in _USAGE.findall(usage):
+        registers, stack, shared, local = map(int, numbers)
+        codes[symbol] = MachineCode(_instructions(texts[symbol]), registers, stack + local, shared)
+    return codes
 
 
-def compile_cubin(source, expression, architecture):
+def _instructions(text):
+    """Parse a listing, with addresses in place of the labels that branches name."""
+    labels = dict(_LABEL.findall(text))
+    text = re.sub(r"`\((\.L_\w+)\)", lambda label: f"0x{labels[label[1]]}", text)
+    instructions = [Instruction(int(at, 16), op, rest) for at, op, rest in _INSTRUCTION.findall(text)]
+    assert instructions
+    return instructions
+
+
+def _output(program, *args):
+    return subprocess.run(
+        [toolkit.program(program), *args], capture_output=True, text=True, check=True
+    ).stdout
+
+
+def compile_cubin(source, expressions, architecture):
+    """Return the binary, and the symbol of each expression."""
     from cupy_backends.cuda.libs import nvrtc
 
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
-        nvrtc.addNameExpression(program, expression)
+        for expression in expressions:
+            nvrtc.addNameExpression(program, expression)
         options = [*runtime.COMPILE_OPTIONS, *CUPY_OPTIONS, *toolkit.include_flags(), f"-arch={architecture}"]
         try:
             nvrtc.compileProgram(program, options)
         except nvrtc.NVRTCError:
-            raise RuntimeError(f"{expression} does not compile:\n{nvrtc.getProgramLog(program)}") from None
-        return nvrtc.getCUBIN(program) + b"\0"  # CuPy drops the last byte
+            raise RuntimeError(f"{expressions} do not compile:\n{nvrtc.getProgramLog(program)}") from None
+        symbols = [nvrtc.getLoweredName(program, expression) for expression in expressions]
+        return nvrtc.getCUBIN(program) + b"\0", symbols  # CuPy drops the last byte
     finally:
         nvrtc.destroyProgram(program)

@@ -53,20 +53,18 @@ def vectorized(launch):
 
 
 @pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
-@pytest.mark.parametrize(
-    ("case", "backward", "opcodes"),
-    HOT_KERNELS,
-    ids=[f"{case}-{'backward' if backward else 'forward'}" for case, backward, _ in HOT_KERNELS],
-)
-def test_machine_code(case, backward, opcodes, architecture):
-    launch = case.launches(backward)[0]
-    code = sass.machine_code(launch.kernel, architecture)
-    assert (code.local_bytes, code.count("LDL|STL")) == (0, 0)
-    assert [opcode for opcode in opcodes if not code.count(opcode)] == []
-    assert all(vectorized(launch))
-    assert code.count("ATOM|RED") == 0
-    if case.dtype.itemsize > 2:
-        assert code.count("HMMA") == 0
+@pytest.mark.parametrize("backward", [FORWARD, BACKWARD], ids=["forward", "backward"])
+def test_machine_code(backward, architecture, subtests):
+    hot = [(case, opcodes) for case, direction, opcodes in HOT_KERNELS if direction == backward]
+    launches = [case.launches(backward)[0] for case, _ in hot]
+    codes = sass.machine_codes([launch.kernel for launch in launches], architecture)
+    for (each, opcodes), launch, code in zip(hot, launches, codes, strict=True):
+        with subtests.test(str(each)):
+            assert (code.local_bytes, code.count("LDL|STL")) == (0, 0)
+            assert [opcode for opcode in opcodes if not code.count(opcode)] == []
+            assert all(vectorized(launch))
+            assert code.count("ATOM|RED") == 0
+            assert each.dtype.itemsize == 2 or code.count("HMMA") == 0
 
 
 @pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
@@ -110,9 +108,9 @@ def test_monarch_is_fused_where_that_moves_fewer_bytes(case, limits, expected):
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [
-        *[(pattern, ["ks_grad", "ks_sum"]) for pattern in MONARCH_2048],
-        ((16, 4, 4, 16), ["ks_small", "ks_sum"]),
-        ((1, 64, 256, 16), ["ks_grad", "ks_forward", "ks_sum"]),
+        *[(pattern, ["ks_grad", "add_partials"]) for pattern in MONARCH_2048],
+        ((16, 4, 4, 16), ["ks_small", "add_partials"]),
+        ((1, 64, 256, 16), ["ks_grad", "ks_forward", "add_partials"]),
     ],
 )
 def test_dy_is_read_once_where_the_block_fits(pattern, expected):
@@ -146,7 +144,7 @@ def test_every_shape_has_a_plan_that_fits(dtype, limits):
 def test_benchmark_shapes_move_in_vectors(d, dtype, batch_last):
     for backward in (FORWARD, BACKWARD):
         launches = case((2, 48, 192, d), dtype, 256, batch_last).launches(backward)
-        assert all(all(vectorized(launch)) for launch in launches if launch.kernel.file != "ks_sum.cu")
+        assert all(all(vectorized(launch)) for launch in launches if launch.kernel.file != "partial_sums.cu")
 
 
 def test_a_huge_grid_stays_within_the_limits():

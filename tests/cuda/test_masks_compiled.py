@@ -1,6 +1,7 @@
 """The mask kernels build for A100 and H100, and their machine code has the intended shape."""
 
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,11 @@ from nmsparse._cuda import runtime
 from tests.cuda import sass
 
 MIN_MAX = "V?IMNMX"
+SOLVER_CASES = {
+    "exact": [(8, 16, np.float32), (4, 8, np.int8), (16, 32, np.float16), (32, 64, np.float64)],
+    "tsenor": [(8, 16, np.float32), (16, 32, ml_dtypes.bfloat16)],
+    "greedy": [(8, 16, np.float32)],
+}
 
 
 @pytest.fixture(params=sass.ARCHITECTURES)
@@ -19,33 +25,28 @@ def architecture(request):
     return request.param
 
 
+def build_all(calls, architecture):
+    """Compile the kernel of each (function, dtype). A whole solver is one launch."""
+    launches = [sass.launches(partial(call, np.ones((64, 64), dtype))) for call, dtype in calls]
+    codes = sass.machine_codes([launch.kernel for (launch,) in launches], architecture)
+    for (launch,), code in zip(launches, codes, strict=True):
+        assert code.local_bytes == 0, launch.kernel
+        assert code.static_shared <= 48 << 10, launch.kernel
+        assert code.registers * launch.threads <= 64 << 10, launch.kernel
+    return codes
+
+
 def build(call, dtype, architecture):
-    (launch,) = sass.launches(lambda: call(np.ones((64, 64), dtype)))  # The whole solver is one launch.
-    code = sass.machine_code(launch.kernel, architecture)
-    assert code.local_bytes == 0
-    assert code.static_shared <= 48 << 10
-    assert code.registers * launch.threads <= 64 << 10
-    return code
+    return build_all([(call, dtype)], architecture)[0]
 
 
-@pytest.mark.parametrize(
-    ("solver", "n", "m", "dtype"),
-    [
-        ("exact", 8, 16, np.float32),
-        ("exact", 4, 8, np.int8),
-        ("exact", 16, 32, np.float16),
-        ("exact", 32, 64, np.float64),
-        ("tsenor", 8, 16, np.float32),
-        ("tsenor", 16, 32, ml_dtypes.bfloat16),
-        ("greedy", 8, 16, np.float32),
-    ],
-)
-def test_a_solver_reads_and_writes_each_entry_once(architecture, solver, n, m, dtype):
-    code = build(
-        lambda w: nm.transposable_mask(w, n, m, solver=solver, check_finite=False), dtype, architecture
-    )
-    assert code.count("LDG") == code.count("STG") == m
-    assert code.count(MIN_MAX) > m
+@pytest.mark.parametrize("solver", SOLVER_CASES)
+def test_a_solver_reads_and_writes_each_entry_once(architecture, solver):
+    solve, cases = partial(nm.transposable_mask, solver=solver, check_finite=False), SOLVER_CASES[solver]
+    codes = build_all([(partial(solve, n=n, m=m), dtype) for n, m, dtype in cases], architecture)
+    for (_, m, _), code in zip(cases, codes, strict=True):
+        assert code.count("LDG") == code.count("STG") == m
+        assert code.count(MIN_MAX) > m
 
 
 def test_a_sweep_is_little_more_than_its_two_networks(architecture):

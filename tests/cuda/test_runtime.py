@@ -65,7 +65,7 @@ def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
 
 
 def test_each_device_loads_its_own_kernel(functions, monkeypatch):
-    kernel = runtime.kernel("ks_sum.cu", "ks_sum", BF16, 256, 1)
+    kernel = runtime.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
     runtime.launch(kernel, 1, 256, [])
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
     runtime.launch(kernel, 1, 256, [])

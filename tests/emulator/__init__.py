@@ -1,9 +1,7 @@
 """Runs the unchanged CUDA source on the host, under sanitizers. See docs/cuda.md."""
 
-import importlib
-
-from nmsparse import _backends
-from nmsparse._cuda import runtime
+from nmsparse import _backends, _cuda
+from nmsparse._cuda import packed, runtime
 
 from . import host_runtime
 from .errors import KernelFault, LaunchRefused
@@ -14,6 +12,7 @@ __all__ = ["KernelFault", "LaunchRefused", "install", "launch_source"]
 
 def install(monkeypatch):
     """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
-    monkeypatch.setattr(_backends, "select", lambda on_gpu: importlib.import_module("nmsparse._cuda"))
-    for name in ("address", "empty", "full", "launch", "limits"):
+    monkeypatch.setattr(_backends, "select", lambda on_gpu: _cuda)
+    monkeypatch.setattr(_backends, "select_packed", lambda on_gpu: packed)
+    for name in ("address", "cublas", "empty", "full", "is_capturing", "launch", "limits"):
         monkeypatch.setattr(runtime, name, getattr(host_runtime, name))

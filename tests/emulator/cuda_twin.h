@@ -128,6 +128,10 @@ inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
 
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+    return (static_cast<unsigned long long>(high) << 32 | low) >> shift % 32;
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
     unsigned result = 0;

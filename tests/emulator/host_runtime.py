@@ -9,7 +9,7 @@ import numpy as np
 
 from nmsparse._cuda import runtime
 
-from . import build
+from . import build, cublas_twin
 from .arena import POISON, as_bits
 from .errors import KernelFault, LaunchRefused
 from .server import Server
@@ -29,6 +29,14 @@ def limits():
 
 def address(array):
     return array.ctypes.data
+
+
+def cublas():
+    return cublas_twin, cublas_twin.HANDLE
+
+
+def is_capturing():
+    return False
 
 
 def empty(shape, dtype):
@@ -58,7 +66,7 @@ def launch_source(source, expression, grid, threads, args, shared=0):
         run = functools.partial(Server.launch, grid=grid, threads=threads, args=args, shared=shared)
         forward, backward = pool.map(run, _servers(), libraries)
     for i, bits in forward.items():
-        if not np.array_equal(bits, backward[i]):
+        if not _same_numbers(bits, backward[i], args[i].dtype):
             raise KernelFault(f"argument {i} depends on the order in which threads or blocks run")
     for i, bits in forward.items():
         if signature[i].startswith("*") and not np.array_equal(as_bits(args[i]), bits):
@@ -66,6 +74,12 @@ def launch_source(source, expression, grid, threads, args, shared=0):
     for i, bits in forward.items():
         if not np.array_equal(as_bits(args[i]), bits):
             raise KernelFault(f"the kernel wrote to its const argument {i}")
+
+
+def _same_numbers(first, second, dtype):
+    """Compare bits, but not those of NaNs, which follow the compiler's order of operands."""
+    differ = first != second
+    return not differ.any() or all(np.isnan(bits[differ].view(dtype)).all() for bits in (first, second))
 
 
 @functools.cache

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from .. import runtime
+from .. import partial_sums, runtime
+from ..plans import layout
 from ..runtime import Array
-from . import ks_forward, ks_grad, ks_monarch, ks_small, ks_sum
-from .ks_operands import layout
+from . import ks_forward, ks_grad, ks_monarch, ks_small
 
 WORKSPACE_BYTES = 128 << 20  # for intermediates; a longer batch goes through in slices
 SLICE_MULTIPLE = 64  # rows; keeps every slice of a batch-last array aligned
@@ -44,7 +44,7 @@ def ks_matmul_grad(
     carries: list[Array | None] = [None] * len(factors)
     for rows in slices:
         for i, partials in _backward(x[rows], factors, dy[rows], None if dx is None else dx[rows], dws):
-            carries[i] = ks_sum.add_up(partials, carries[i], dws[i], last=rows is slices[-1])
+            carries[i] = partial_sums.add_up(partials, dws[i], carries[i], last=rows is slices[-1])
 
 
 def _backward(

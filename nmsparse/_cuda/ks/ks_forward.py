@@ -5,9 +5,10 @@ import functools
 import numpy as np
 
 from .. import runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout
 from ..runtime import Array, ceil_div
 from . import ks_tiling
-from .ks_operands import PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout, schedule
+from .ks_operands import Stack, Tile, block_threads, schedule
 from .ks_tiling import Tiling
 
 BLOCKS_PER_MULTIPROCESSOR = 8  # with resident weights: enough to even out the tail, few enough to reuse them
@@ -33,7 +34,7 @@ def _plan(
     _, b, c, d = w.shape
     strands = ks_tiling.tile_strands(w.dtype, d, batch_inner)
     tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, strands)
-    for plan in (_plan_with(each, x, w, y, batch_inner, limits) for each in tilings):
+    for plan in (_plan_with(each, x, w, y, limits) for each in tilings):
         if plan.shared <= limits.shared_per_block:
             return plan
     raise ValueError(
@@ -41,14 +42,13 @@ def _plan(
     )
 
 
-def _plan_with(
-    tiling: Tiling, x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: runtime.Limits
-) -> Launch:
+def _plan_with(tiling: Tiling, x: Layout, w: Layout, y: Layout, limits: runtime.Limits) -> Launch:
     a, b, c, d = w.shape
     rows, columns, strands, depth, stages, resident = tiling
-    x_tile = Tile(w.dtype, rows, depth, strands, batch_inner)
+    # With one strand, each array's tile can lie as the array does.
+    x_tile = Tile(w.dtype, rows, depth, strands, strands == 1 and x.batch_inner)
     w_tile = Tile(w.dtype, columns, depth, strands, abs(w.strides[1]) < abs(w.strides[2]))
-    y_tile = Tile(w.dtype, rows, columns, strands, batch_inner)
+    y_tile = Tile(w.dtype, rows, columns, strands, strands == 1 and y.batch_inner)
     part = ks_tiling.part(w.dtype, rows, columns, strands)
     threads = block_threads(part.threads, x_tile, w_tile, y_tile)
 

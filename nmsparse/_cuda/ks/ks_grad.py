@@ -5,10 +5,11 @@ import itertools
 
 import numpy as np
 
-from .. import runtime
+from .. import partial_sums, runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout
 from ..runtime import Array, ceil_div
-from . import ks_forward, ks_sum, ks_tiling
-from .ks_operands import NO_VIEW, PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout, schedule
+from . import ks_forward, ks_tiling
+from .ks_operands import NO_VIEW, Stack, Tile, block_threads, schedule
 from .ks_tiling import Tiling
 
 MAX_WAVES = 4
@@ -19,7 +20,7 @@ def gradients(x: Array, w: Array, dy: Array, dx: Array | None, tiling: Tiling | 
     """Return partial sums of dw, and overwrite dx if given. A ``tiling`` overrides the rule's choice."""
     dx_layout = None if dx is None else layout(dx)
     plan, splits, fused = _plan(layout(x), layout(w), layout(dy), dx_layout, runtime.limits(), tiling)
-    partials = ks_sum.empty_partials(splits, w)
+    partials = partial_sums.empty(splits, w)
     plan.launch(x, dy, w, dx if fused else None, partials)
     if dx is not None and not fused:
         ks_forward.multiply(dy, w.transpose(0, 2, 1, 3), dx)
@@ -58,7 +59,8 @@ def _plan_with(
 
     order, blocks = schedule(a, d, strands, ceil_div(b, rows), ceil_div(c, columns))
     batch = x.shape[0]
-    rows_per_split = ceil_div(batch, _best_splits(batch, blocks, threads) * depth) * depth
+    wave = partial_sums.wave(max(threads, 2 * runtime.WARP), shared)
+    rows_per_split = ceil_div(batch, _best_splits(batch, blocks, wave) * depth) * depth
     splits = ceil_div(batch, rows_per_split)
 
     types = map(str, (x_tile, dy_tile, dw_part, dx_part or "void"))
@@ -74,8 +76,7 @@ def _plan_with(
     return Launch(kernel, (blocks, splits), threads, shared, views, scalars), splits
 
 
-def _best_splits(batch: int, blocks: int, threads: int) -> int:
+def _best_splits(batch: int, blocks: int, wave: int) -> int:
     """Split the batch so that the blocks come in nearly full waves."""
-    wave = ks_sum.WAVE_THREADS // max(threads, 2 * runtime.WARP)
     most = max(min(MAX_WAVES * wave // blocks, batch // SPLIT_COST_ROWS), 1)
     return min(range(1, most + 1), key=lambda n: ceil_div(blocks * n, wave) * (batch / n + SPLIT_COST_ROWS))

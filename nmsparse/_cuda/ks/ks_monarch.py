@@ -3,9 +3,10 @@
 import functools
 
 from .. import runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout
 from ..runtime import Array, ceil_div
 from . import ks_tiling
-from .ks_operands import PLANS_KEPT, Launch, Layout, Stack, Tile, block_threads, layout
+from .ks_operands import Stack, Tile, block_threads
 
 STRANDS = 16
 ROWS = (64, 32, 16)

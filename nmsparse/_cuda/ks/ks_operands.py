@@ -3,16 +3,15 @@
 Activations are always (batch, features) here; a batch-last array arrives as its transposed view.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import runtime
-from ..runtime import Array, ceil_div
+from ..plans import VECTOR_BYTES, Layout
+from ..runtime import ceil_div
 
-VECTOR_BYTES = 16
 BAND = 8  # row tiles that run side by side, and so read their weights from DRAM once
-PLANS_KEPT = 4096
 
 _VIEW = np.dtype([("sizes", "i8", 3), ("strides", "i8", 4), ("vectorized", "i8")])
 _SCHEDULE = np.dtype([("counts", "u4", 5)])
@@ -21,24 +20,6 @@ _SCHEDULE = np.dtype([("counts", "u4", 5)])
 class Axis(NamedTuple):
     size: int
     stride: int  # in elements
-
-
-class Layout(NamedTuple):
-    """All that a launch plan may know about an array. Plans are cached by it, and hold no data."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
-    misalignment: int  # bytes past a vector boundary
-
-    @property
-    def batch_inner(self) -> bool:
-        """Whether the rows of an activation lie closer together in memory than its features."""
-        return 0 < abs(self.strides[0]) < abs(self.strides[1])
-
-
-def layout(array: Array) -> Layout:
-    return Layout(array.dtype, array.shape, array.strides, runtime.address(array) % VECTOR_BYTES)
 
 
 class Stack(NamedTuple):
@@ -143,18 +124,3 @@ def schedule(a: int, d: int, strands: int, row_tiles: int, column_tiles: int) ->
     band = ceil_div(row_tiles, bands)
     counts = near_tiles, band, column_tiles, a * strand_tiles // near_tiles, strand_tiles
     return np.void((counts,), _SCHEDULE), a * strand_tiles * column_tiles * band * bands
-
-
-class Launch(NamedTuple):
-    """A launch without its arrays. Every KS kernel takes (pointer, View) pairs and then scalars."""
-
-    kernel: runtime.Kernel
-    grid: int | tuple[int, int]
-    threads: int
-    shared: int
-    views: tuple[np.void, ...]
-    scalars: tuple[Any, ...] = ()
-
-    def launch(self, *arrays: Array | None) -> None:
-        pairs = [arg for pair in zip(arrays, self.views, strict=True) for arg in pair]
-        runtime.launch(self.kernel, self.grid, self.threads, (*pairs, *self.scalars), self.shared)

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from .. import runtime
+from .. import partial_sums, runtime
+from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
 from ..runtime import WARP, Array, ceil_div
-from . import ks_sum
-from .ks_operands import NO_VIEW, PLANS_KEPT, VECTOR_BYTES, Launch, Layout, Stack, layout
+from .ks_operands import NO_VIEW, Stack
 
 MAX_SIDE = 4
 THREADS = 128
@@ -32,7 +32,7 @@ def gradients(x: Array, w: Array, dy: Array, dx: Array | None) -> Array:
     """Return partial sums of dw, and overwrite dx if given."""
     transposed = w.transpose(0, 2, 1, 3)
     plan, splits = _plan(layout(dy), layout(x), layout(transposed), None if dx is None else layout(dx))
-    partials = ks_sum.empty_partials(splits, w)
+    partials = partial_sums.empty(splits, w)
     plan.launch(dy, x, transposed, dx, partials)
     return partials
 
@@ -42,7 +42,7 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
     """Launch a launch, in the kernel's own names."""
     a, b, c, d = w.shape
     batch, batch_inner = x.shape[0], x.batch_inner
-    sum_size = ks_sum.accumulator(w.dtype).itemsize
+    sum_size = partial_sums.accumulator(w.dtype).itemsize
     vector = VECTOR_BYTES // w.dtype.itemsize
     if not batch_inner:
         vector = math.gcd(vector, d)
@@ -52,7 +52,7 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
 
     threads_per_split = a * d // strands * team
     if dy:
-        most = min(ceil_div(2 * ks_sum.WAVE_THREADS, threads_per_split), MAX_PARTIALS)
+        most = min(ceil_div(2 * partial_sums.WAVE_THREADS, threads_per_split), MAX_PARTIALS)
         splits = min(ceil_div(batch, rows * GRADIENT_STEPS), most)
     else:
         splits = ceil_div(batch, rows * PRODUCT_STEPS)

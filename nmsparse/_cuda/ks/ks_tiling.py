@@ -100,6 +100,11 @@ def forward(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
     yield from _streamed(dtype, Tiling(rows, columns, strands, side(c, _line_depth(dtype, strands)), 3))
 
 
+def dense(dtype: np.dtype) -> Tiling:
+    """Tile a dense product of any size, as one factor with a = d = 1. It fits every card."""
+    return Tiling(64 if dtype.itemsize == 8 else 128, 128, 1, LINE_BYTES // 2 // dtype.itemsize, 3)
+
+
 def weight_grad(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
     """Tile dw = dyᵀ x, whose depth is the batch."""
     sums = _sums_per_strand(dtype, strands)

@@ -26,4 +26,4 @@ def is_transposable(a: Array, n: int, m: int) -> bool:
     broken = runtime.full(1, 0, np.uint32)
     kernel = runtime.kernel("pattern.cu", "is_transposable", a.dtype, m)
     runtime.launch(kernel, *team_grid(a, m), (a, describe(a), np.int32(n), broken))
-    return not broken.item()
+    return not runtime.read(broken)

@@ -46,5 +46,5 @@ def launch_checked(
     """Launch a mask kernel. With ``check_finite``, wait for it and return the first non-finite index."""
     first_bad = runtime.full(1, _NONE_FOUND, np.uint64) if check_finite else None
     runtime.launch(kernel, *grid, (w, describe(w), out, first_bad, *settings))
-    found = _NONE_FOUND if first_bad is None else first_bad.item()
+    found = _NONE_FOUND if first_bad is None else runtime.read(first_bad)
     return None if found == _NONE_FOUND else found

@@ -1,16 +1,16 @@
-// Add up the partial sums of dw in a fixed order.
-#include "common.cuh"
+// Add up the parts of a split sum in a fixed order.
+#include "strided.cuh"
 
-// Add partials[0] ... partials[count - 1], each of `size` elements, and `carried` unless it is null. The
-// sum goes to `total`, rounded, or if that is null to `carry`. TEAM threads share an element, for when
-// there are many partial sums of few weights.
+// Add partials[0] ... partials[count - 1], each a contiguous array like `total`, and `carried` unless it
+// is null. The sum goes to `total`, rounded, or if that is null to `carry`. TEAM threads share an element,
+// for when there are many partial sums of few elements.
 template <class T, int THREADS, int TEAM, class Sum = Accumulator<T>>
 __global__ void __launch_bounds__(THREADS)
-ks_sum(const Sum* partials, int count, i64 size, const Sum* carried, Sum* carry, T* total) {
+add_partials(T* total, Strided view, const Sum* partials, const Sum* carried, Sum* carry, int count) {
     constexpr int ELEMENTS = THREADS / TEAM;
     __shared__ Sum shares[TEAM][ELEMENTS];
     const int member = threadIdx.x / ELEMENTS, element = threadIdx.x % ELEMENTS;
-    const i64 index = i64(blockIdx.x) * ELEMENTS + element;
+    const i64 size = view.rows * view.columns, index = i64(blockIdx.x) * ELEMENTS + element;
 
     Sum sum = 0;
     if (index < size) {
@@ -23,7 +23,7 @@ ks_sum(const Sum* partials, int count, i64 size, const Sum* carried, Sum* carry,
     if (member == 0 && index < size) {
         for (int other = 1; other < TEAM; ++other) sum += shares[other][element];
         if (carried) sum += carried[index];
-        if (total) total[index] = T(sum);
+        if (total) total[view.offset(index / view.columns, index % view.columns)] = T(sum);
         else carry[index] = sum;
     }
 }

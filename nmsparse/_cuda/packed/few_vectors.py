@@ -1,0 +1,73 @@
+"""The launcher of few_vectors.cu, and the host side of packed_stage.cuh."""
+
+import functools
+
+import numpy as np
+
+from ..._backends import Packed
+from .. import partial_sums, runtime
+from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout, strided
+from ..runtime import Array, ceil_div
+from .operands import pattern
+
+RUN = 4
+STAGES = 2
+# By the size of a value: a block's outputs, and the terms that it adds in a step.
+SIDES = {2: (128, 128), 4: (128, 64), 8: (64, 64)}
+# By the size of an entry of x: the vectors that a block takes, if they are very few and otherwise.
+VECTORS = {2: (16, 32), 4: (2, 8), 8: (2, 8)}
+MIN_STEPS = 2  # of a split; with one, no copy overlaps the arithmetic
+
+_WIDENED = np.dtype([("shift", "i4"), ("pitch", "i4")])
+
+
+def multiply(x: Array, packed: Packed, y: Array, transposed: bool) -> None:
+    """Overwrite y with x·Wᵀ, or with x·W if ``transposed``."""
+    values, bitmap, columns, n, m, _ = packed
+    plan, splits = _plan(layout(x), layout(values), layout(bitmap), layout(y), columns, n, m, transposed)
+    partials = partial_sums.empty(splits, y) if splits > 1 else None
+    plan.launch(x, values, bitmap, y, partials)
+    if partials is not None:
+        partial_sums.add_up(partials, y)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    x: Layout, values: Layout, bitmap: Layout, y: Layout, columns: int, n: int, m: int, transposed: bool
+) -> tuple[Launch, int]:
+    size, x_size, batch = values.dtype.itemsize, x.dtype.itemsize, x.shape[0]
+    outputs, depth = SIDES[size]
+    fewest, most = VECTORS[x_size]
+    vectors = fewest if batch <= fewest else most
+    shift = (max(m, RUN) - 1).bit_length()
+    word = np.dtype(np.uint64 if m > 32 else np.uint32)
+
+    stage_rows, stage_columns = (depth, outputs) if transposed else (outputs, depth)
+    slots, vector = (stage_columns >> shift) * n, VECTOR_BYTES // size
+    pitch = (ceil_div(slots, vector) | 1) * vector
+    shared = STAGES * (
+        stage_rows * pitch * size
+        + stage_rows // 8 * 32
+        + stage_columns // 8 * (stage_rows + 8)
+        + vectors * (depth * x_size + 32)
+    )
+
+    rows, widened_columns = values.shape[0], ceil_div(columns, m) << shift
+    all_outputs, all_terms = (widened_columns, rows) if transposed else (rows, widened_columns)
+    blocks, all_steps = ceil_div(batch, vectors) * ceil_div(all_outputs, outputs), ceil_div(all_terms, depth)
+    # One wave of blocks, as nearly full as equal splits allow.
+    splits = max(min(partial_sums.wave(outputs, shared) // blocks, all_steps // MIN_STEPS), 1)
+    steps = ceil_div(all_steps, splits)
+    splits = ceil_div(all_steps, steps)
+
+    as_it_lies = m == 1 << shift
+    views = (
+        strided(x, (as_it_lies or transposed) and x.has_vectors(1, VECTOR_BYTES // x_size)),
+        strided(values, slots % vector == 0 and values.has_vectors(1, vector)),
+        strided(bitmap, as_it_lies and bitmap.has_vectors(1, word.itemsize)),
+        strided(y),
+    )
+    scalars = pattern(columns, n, m), np.void((shift, pitch), _WIDENED), np.int32(steps)
+    types = values.dtype, x.dtype, word
+    kernel = runtime.kernel("few_vectors.cu", "few_vectors", *types, transposed, vectors, outputs, depth)
+    return Launch(kernel, (blocks, splits), outputs, shared, views, scalars), splits

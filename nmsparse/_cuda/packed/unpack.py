@@ -1,0 +1,29 @@
+"""The launcher of unpack.cu."""
+
+import functools
+
+import numpy as np
+
+from ..._backends import Packed
+from .. import runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout, strided
+from ..runtime import Array, ceil_div
+from .operands import converting, pattern, stripes
+
+HEIGHT = 4
+
+
+def nm_unpack(packed: Packed, w: Array, first_column: int = 0) -> None:
+    """Fill ``w``, of any float dtype that holds the values, with the columns from a multiple of 8 on."""
+    values, bitmap, columns, n, m, _ = packed
+    _plan(layout(values), layout(bitmap), layout(w), columns, n, m, first_column).launch(values, bitmap, w)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    values: Layout, bitmap: Layout, w: Layout, columns: int, n: int, m: int, first_column: int
+) -> Launch:
+    kernel = runtime.kernel("unpack.cu", "unpack", *converting(values.dtype, w.dtype))
+    views = strided(values), strided(bitmap), strided(w, w.has_vectors(1, 8))
+    grid = stripes(w.shape[0], ceil_div(w.shape[1], 8), HEIGHT)
+    return Launch(kernel, *grid, 0, views, (pattern(columns, n, m), np.int64(first_column)))

@@ -1,0 +1,54 @@
+"""Launcher of partial_sums.cu, which adds up the parts of a split sum."""
+
+import functools
+import math
+
+import numpy as np
+
+from . import runtime
+from .plans import PLANS_KEPT, Launch, Layout, layout, strided
+from .runtime import Array, ceil_div
+
+# Sums are split to fill this card, an H100. It is a constant so that their order does not depend on the
+# number of multiprocessors.
+CARD = runtime.Limits(multiprocessors=132, shared_per_block=227 << 10, shared_per_multiprocessor=228 << 10)
+RESIDENT_THREADS = 512  # of a multiprocessor, at 128 registers each
+RESERVED_SHARED = 1 << 10  # for each block
+WAVE_THREADS = CARD.multiprocessors * RESIDENT_THREADS
+THREADS = 256
+TEAM = 8
+
+
+def wave(threads: int, shared: int) -> int:
+    """Return how many blocks, with that many threads and bytes of shared memory, ``CARD`` runs at once."""
+    by_memory = CARD.shared_per_multiprocessor // (shared + RESERVED_SHARED)
+    return CARD.multiprocessors * max(min(RESIDENT_THREADS // threads, by_memory), 1)
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
+def empty(count: int, total: Array) -> Array:
+    """Allocate ``count`` parts of a sum."""
+    return runtime.empty((count, *total.shape), accumulator(total.dtype))
+
+
+def add_up(partials: Array, total: Array, carried: Array | None = None, last: bool = True) -> Array | None:
+    """Add ``partials`` to the sum ``carried`` so far. Return it unrounded, or if ``last`` fill ``total``.
+
+    That is a matrix with any strides, or any contiguous array.
+    """
+    carry = None if last else runtime.empty(total.shape, partials.dtype)
+    _plan(layout(total), partials.shape[0]).launch(total if last else None, partials, carried, carry)
+    return carry
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(total: Layout, count: int) -> Launch:
+    size = math.prod(total.shape)
+    if len(total.shape) != 2:
+        total = total._replace(shape=(1, size), strides=(0, total.dtype.itemsize))
+    team = TEAM if size < WAVE_THREADS else 1
+    kernel = runtime.kernel("partial_sums.cu", "add_partials", total.dtype, THREADS, team)
+    return Launch(kernel, ceil_div(size, THREADS // team), THREADS, 0, (strided(total),), (np.int32(count),))

@@ -1,0 +1,107 @@
+"""What the CUDA back end launches for packed matrices, and the machine code of those kernels."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from nmsparse._backends import Packed
+from nmsparse._cuda import packed as kernels
+from nmsparse._cuda import partial_sums
+from nmsparse._cuda.packed import product
+from tests.cuda import sass
+from tests.kronecker.ks_cases import BF16, F16, F32, F64
+
+SIDE = 8192
+TYPES = [(BF16, BF16), (F16, F32), (F32, F32), (F64, F64)]  # of the values and of x
+
+# The types, batch, m, whether transposed, and the instruction that multiplies.
+HOT_KERNELS = [
+    (BF16, BF16, 1, 16, False, r"HMMA\.16816\.F32\.BF16"),
+    (BF16, BF16, 16, 16, True, r"HMMA\.16816\.F32\.BF16"),
+    (F16, F16, 64, 64, True, r"HMMA\.16816\.F32$"),
+    (BF16, F32, 1, 16, True, "FFMA"),
+    (F32, F32, 8, 16, False, "FFMA"),
+    (F64, F64, 8, 64, False, "DFMA"),
+]
+
+
+def matrix(dtype, n=8, m=16, shape=(SIDE, SIDE)):
+    rows, columns = shape
+    values, bitmap = (
+        sass.hollow((rows, -(-columns // m) * n), dtype),
+        sass.hollow((rows, -(-columns // 8)), "u1"),
+    )
+    return Packed(values, bitmap, columns, n, m, True)
+
+
+def product_launches(packed, batch, dtype=BF16, transposed=False):
+    y, x = (sass.hollow((batch, size), dtype) for size in (len(packed.values), packed.columns))
+    x, y = (y, x) if transposed else (x, y)
+    return sass.launches(lambda: kernels.nm_matmul(x, packed, y, transposed))
+
+
+@pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
+def test_the_few_vector_product(architecture, subtests):
+    launches = [
+        product_launches(matrix(values_type, m // 2, m), batch, x_type, transposed)[0]
+        for values_type, x_type, batch, m, transposed, _ in HOT_KERNELS
+    ]
+    codes = sass.machine_codes([launch.kernel for launch in launches], architecture)
+    for (*_, multiply), launch, code in zip(HOT_KERNELS, launches, codes, strict=True):
+        with subtests.test(launch.kernel.expression):
+            assert code.local_bytes == code.count("ATOM|RED") == 0
+            assert code.count(r"LDGSTS\.E\.BYPASS.*\.128") > 0
+            assert code.count(multiply) > 0
+            assert multiply.startswith("HMMA") or code.count("HMMA") == 0
+            assert 4 * launch.threads * code.registers <= 64 << 10
+    for code in codes[:2]:  # At about 12 instructions a weight, decoding would take as long as reading.
+        decoding = next(loop for loop in code.loops() if loop["POPC"])
+        assert decoding.total() < 7.5 * decoding["LDS.U16"]
+        assert decoding["BRA"] == 1
+
+
+@pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
+def test_packing_and_unpacking(architecture):
+    packed, w, x = matrix(BF16), sass.hollow((SIDE, SIDE), BF16), sass.hollow((100, SIDE), F32)
+
+    def everything():
+        kernels.nm_unpack(packed, w)
+        kernels.nm_pack(w, None, packed)
+        kernels.nm_check(packed)
+        kernels.nm_matmul(x, packed, x, False)
+        kernels.nm_weight_grad(x, x, packed)
+
+    launches = [launch for launch in sass.launches(everything) if launch.kernel != sass.CUBLAS]
+    codes = sass.machine_codes([launch.kernel for launch in launches], architecture)
+    assert all(code.local_bytes == 0 and code.registers <= 64 for code in codes)
+    assert codes[0].count(r"STG\.E\.128") > 0
+    assert launches[0].args[5]["vectorized"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("n", "m"), [(2, 4), (1, 4), (4, 8), (4, 16), (8, 16), (12, 16), (16, 32), (32, 64)])
+def test_the_usual_patterns_move_in_vectors(n, m, transposed):
+    for (values_type, x_type), shape in itertools.product(TYPES, [(SIDE, SIDE), (1536, 576)]):
+        launch = product_launches(matrix(values_type, n, m, shape), 4, x_type, transposed)[0]
+        assert all(view["vectorized"] for view in launch.args[1:6:2]), (values_type, shape)
+
+
+def test_every_pattern_fits_the_smallest_card():
+    for (values_type, x_type), m, transposed in itertools.product(TYPES, [1, 4, 5, 33, 64], [False, True]):
+        launch = product_launches(matrix(values_type, m, m, (64, 64)), 64, x_type, transposed)[0]
+        assert launch.shared <= 99 << 10, launch.kernel
+
+
+@pytest.mark.parametrize("shape", [(SIDE, SIDE), (4096, 4096), (14_336, 4096), (4096, 14_336)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_vector_nearly_fills_one_wave(shape, transposed):
+    launch, _ = product_launches(matrix(BF16, shape=shape), 1, transposed=transposed)
+    assert 0.8 <= np.prod(launch.grid) / partial_sums.wave(launch.threads, launch.shared) <= 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_larger_batch_takes_cublas_and_the_same_panels(transposed):
+    small, large = (product_launches(matrix(BF16), batch, transposed=transposed) for batch in (65, 1 << 17))
+    assert [launch.kernel.file for launch in large] == ["unpack.cu", "cuBLAS"] * 4
+    assert {launch.args[4].nbytes for launch in small[::2] + large[::2]} == {product.PANEL_BYTES}
