@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,13 @@ from .wanda import wanda_scores
 METHODS = ("magnitude", "wanda", "sparsegpt", "alps")
 
 _ASYMMETRY_LIMIT = 0.01  # of the largest entry; above the rounding of bfloat16
+
+
+class Pruned(NamedTuple):
+    """A kept weight may be zero, so the mask cannot be told from the weights."""
+
+    weights: Array
+    mask: Array
 
 
 def prune_layer(
@@ -53,18 +61,45 @@ def prune_layer(
     >>> int(np.count_nonzero(prune_layer(w, 8, 16, gram=x.T @ x)))
     2048
     """
+    return prune_with_mask(
+        w, n, m, method=method, gram=gram, solver=solver, transposable=transposable, pad=pad
+    ).weights
+
+
+def prune_with_mask(
+    w: Array,
+    n: int,
+    m: int,
+    *,
+    method: str | None = None,
+    gram: Array | None = None,
+    solver: str = "exact",
+    transposable: bool = True,
+    pad: bool = False,
+) -> Pruned:
+    """`prune_layer`, with the mask that it chose."""
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "gram", is_calibrated=gram is not None)
-    solve = partial(transposable_mask, solver=solver) if transposable else nm_mask
-    # The inputs are checked once; checking every set of scores would stall a GPU.
-    mask_of = partial(solve, n=n, m=m, pad=pad, check_finite=False)
+    mask_of = mask_solver(n, m, solver, transposable, pad)
     with _arrays.borrow(w=w, gram=gram) as call:
         w, gram = call.arrays
         _check_layer(w, gram, m, transposable, pad)
         if method == "magnitude" or w.size == 0:
             require_finite(call.xp, "w", w)
-            return call.give(apply_mask(w, mask_of(w)))
-        return call.give(_prune_with_gram(call.xp, w, gram, m, method, mask_of))
+            pruned = keep(w, mask_of(w))
+        else:
+            pruned = _prune_with_gram(call.xp, w, gram, m, method, mask_of)
+        return Pruned(*map(call.give, pruned))
+
+
+def mask_solver(n: int, m: int, solver: str, transposable: bool, pad: bool = False) -> MaskOf:
+    """The caller checks once that its inputs are finite; checking every set of scores would stall a GPU."""
+    solve = partial(transposable_mask, solver=solver) if transposable else nm_mask
+    return partial(solve, n=n, m=m, pad=pad, check_finite=False)
+
+
+def keep(w: Array, mask: Array) -> Pruned:
+    return Pruned(apply_mask(w, mask), mask)
 
 
 def choose_method(method: str | None, solver: str, calibration: str, *, is_calibrated: bool) -> str:
@@ -104,12 +139,12 @@ def _check_layer(w: Array, gram: Array | None, m: int, transposable: bool, pad: 
             )
 
 
-def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str, mask_of: MaskOf) -> Array:
+def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str, mask_of: MaskOf) -> Pruned:
     dtype = _working_dtype(w)
     unit_w, w_scale = _normalised(xp, "w", w, dtype)
     unit_gram = _unit_gram(xp, gram, dtype)
     if method == "wanda":
-        return apply_mask(w, mask_of(wanda_scores(xp, unit_w, unit_gram)))
+        return keep(w, mask_of(wanda_scores(xp, unit_w, unit_gram)))
 
     missing = -w.shape[1] % m
     if missing:  # as dead inputs with no weight
@@ -126,7 +161,7 @@ def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str,
     largest = float(ml_dtypes.finfo(w.dtype).max)
     with np.errstate(over="ignore"):
         restored = xp.clip(pruned / problem.scales * w_scale, -largest, largest).astype(w.dtype)
-    return apply_mask(restored[:, : w.shape[1]], mask[:, : w.shape[1]])
+    return keep(restored[:, : w.shape[1]], xp.ascontiguousarray(mask[:, : w.shape[1]]))
 
 
 def _working_dtype(array: Array) -> type:
