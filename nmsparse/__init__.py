@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from ._lazy import on_request
-from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
-from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
-from .packed import NMMatrix, nm_matmul, nm_matmul_grad, pack
-from .pruning import prune_layer
 
 if TYPE_CHECKING:
     from ._models.in_place import prune_model
+    from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
+    from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
+    from .packed import NMMatrix, nm_matmul, nm_matmul_grad, pack
+    from .pruning import prune_layer
 
 __version__ = "0.1.0"
 
@@ -34,10 +34,22 @@ __all__ = [
     "tsenor_plan",
 ]
 
-__getattr__ = on_request(
+# Even NumPy waits for the first use, so that the command is ready for Ctrl-C at once.
+__getattr__, __dir__ = on_request(
     __name__,
     {
-        "prune_model": "nmsparse._models.in_place:prune_model",
-        **{name: f"nmsparse.{name}" for name in ("jax", "reference", "torch")},
+        "._models.in_place": ["prune_model"],
+        ".kronecker": [
+            "KSChain",
+            "butterfly_patterns",
+            "factorize",
+            "ks_matmul",
+            "ks_matmul_grad",
+            "monarch_patterns",
+        ],
+        ".masks": ["apply_mask", "is_transposable", "nm_mask", "transposable_mask", "tsenor", "tsenor_plan"],
+        ".packed": ["NMMatrix", "nm_matmul", "nm_matmul_grad", "pack"],
+        ".pruning": ["prune_layer"],
     },
+    ["checkpoint", "jax", "kronecker", "masks", "packed", "pruning", "reference", "torch", "transformers"],
 )

@@ -1,7 +1,7 @@
-"""Which of a model's tensors to prune, judged by their names."""
+"""Which of a model's tensors to prune, judged by their names and shapes."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import NamedTuple
@@ -12,19 +12,21 @@ class _Role(NamedTuple):
 
     reason: str
     words: frozenset[str]
-    depth: (
-        int | None
-    )  # how many of the name's last parts are searched; None for those before a block's number
+    # How many of the name's last parts are searched; None for those before a block's number.
+    depth: int | None
 
 
 def _role(reason: str, words: str, depth: int | None) -> _Role:
     return _Role(reason, frozenset(words.split()), depth)
 
 
+OUTPUT_HEAD = "an output head"
+
 _ROLES = (
+    _role("an adapter", "lora lokr hada oft boft vera", 3),
     _role("a position table", "wpe pe pos position positions positional relative rope rotary", 2),
     _role("an embedding", "wte emb embd embed embeds embedding embeddings codebook", 3),
-    _role("an output head", "head cls classifier pooler score qa vocab unembed", None),
+    _role(OUTPUT_HEAD, "head cls classifier pooler score qa vocab unembed", None),
     _role("a norm", "norm layernorm rmsnorm ln bn", 2),
     _role("an expert router", "router", 3),
     _role("a quantisation scale", "scale scales absmax zeros", 1),
@@ -32,13 +34,18 @@ _ROLES = (
 )
 _ALL_ROLE_WORDS = frozenset().union(*(role.words for role in _ROLES))
 # These words mean something else inside a block: shared_expert, attention.output, mlp.fc.
-_TOP_LEVEL_MODULES = {"shared": "an embedding", "output": "an output head", "fc": "an output head"}
+_TOP_LEVEL_MODULES = {"shared": "an embedding", "output": OUTPUT_HEAD, "fc": OUTPUT_HEAD}
 _WEIGHT_WORDS = frozenset({"weight", "weights", "kernel", "w"})
 _EXPERT_WORDS = frozenset({"expert", "experts", "moe"})
+_CONV1D_NAME = re.compile(r"(?:^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 
 
 def _words(text: str) -> set[str]:
     return set(re.findall("[a-z]+", text.lower()))
+
+
+def _literal_words(glob: str) -> set[str]:
+    return _words(re.sub(r"\[.*?]", "?", glob))
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -46,16 +53,40 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
+def as_globs(globs: Sequence[str]) -> list[str]:
+    """A lone string is one glob, not a sequence of letters."""
+    return [globs] if isinstance(globs, str) else list(globs)
+
+
 def is_expert(name: str) -> bool:
     """Whether the tensor belongs to a mixture of experts."""
     return bool(_words(name) & _EXPERT_WORDS)
 
 
+def shape_obstacle(shape: Sequence[int], m: int, transposable: bool) -> str | None:
+    """Why a layer of the shape (out, in) cannot have the pattern, or None if it can."""
+    outputs, inputs = shape
+    if transposable and (outputs % m or inputs % m):
+        return f"{outputs}x{inputs} does not divide into {m}x{m} blocks"
+    return f"{inputs} inputs do not divide into groups of {m}" if inputs % m else None
+
+
+def stored_transposed(shapes: Mapping[str, Sequence[int]]) -> set[str]:
+    """The weights that are stored as (in, out), as those of GPT-2's `Conv1D` are.
+
+    Other models give these names to ordinary layers. Both kinds widen their input in `c_attn` and in `c_fc`.
+    """
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+    layers = {name: match[1] for name in matrices if (match := _CONV1D_NAME.search(name))}
+    widening = [matrices[name] for name, layer in layers.items() if layer in ("c_attn", "c_fc")]
+    return set(layers) if any(rows < columns for rows, columns in widening) else set()
+
+
 class NameFilter:
     """The default choice among `names`, narrowed by `include` and `exclude` globs.
 
-    An `include` glob also reaches a tensor that the default leaves alone if it says so: `lm_head`
-    and `*embed*` do, `encoder.*` does not.
+    An `include` glob also reaches a tensor that the default leaves alone, but only through a word that sets
+    it apart from the layers: `lm_head`, `*embed*` and `projector` do, `model.*` does not.
     """
 
     def __init__(self, names: Collection[str], include: Sequence[str], exclude: Sequence[str]) -> None:
@@ -65,6 +96,8 @@ class NameFilter:
         self._routers = {
             f"{name.partition('.experts.')[0]}.gate.weight" for name in names if ".experts." in name
         }
+        layers = [name for name in names if not self._default_reason(name, blocks_only=True)[0]]
+        self._shared_words = set.intersection(*map(_words, layers or names or [""]))
 
     def reason_to_skip(self, name: str, *, blocks_only: bool = False) -> str | None:
         """Why the tensor is left alone, or None if it is to be pruned.
@@ -76,24 +109,29 @@ class NameFilter:
         globs = [glob for glob in self._include if _matches(name, glob)]
         if self._include and not globs:
             return "not included"
+        reason, telltales = self._default_reason(name, blocks_only)
+        if reason and any(
+            glob == name or _literal_words(glob) & telltales - self._shared_words for glob in globs
+        ):
+            return None
+        return reason
+
+    def _default_reason(self, name: str, blocks_only: bool) -> tuple[str | None, set[str]]:
+        """The reason for leaving a tensor alone, and the words with which a glob can overrule it."""
         reason, telltales = self._role_of(name)
         if reason:
-            is_named = any(telltale in glob.lower() for telltale in telltales for glob in globs)
-            return None if is_named else reason
-        if globs:
-            return None
+            return reason, telltales
         module, _, leaf = name.rpartition(".")
         if module and not _words(leaf) & _WEIGHT_WORDS and not is_expert(name):
-            return "not a layer's weight"
-        if blocks_only and self._is_outside_blocks(name):
-            return "outside the repeated blocks"
-        return None
+            reason = "not a layer's weight"
+        elif blocks_only and self._is_outside_blocks(name):
+            reason = "outside the repeated blocks"
+        return reason, _words(name)
 
     def _is_outside_blocks(self, name: str) -> bool:
         return self._has_blocks and not _is_in_block(name)
 
     def _role_of(self, name: str) -> tuple[str | None, set[str]]:
-        """The reason for leaving such a tensor alone, and the words with which a glob can overrule it."""
         parts = [part for part in name.split(".") if not part.isdigit()]
         before_block = takewhile(lambda part: not part.isdigit(), name.split("."))
         for role in _ROLES:
@@ -113,7 +151,7 @@ def _is_in_block(name: str) -> bool:
 
 def _checked_globs(argument: str, globs: Sequence[str], names: Collection[str]) -> Sequence[str]:
     """Refuse a glob that matches nothing: a mistyped exclude would prune what it was to protect."""
-    globs = [globs] if isinstance(globs, str) else globs
+    globs = as_globs(globs)
     for glob in globs:
         if not any(_matches(name, glob) for name in names):
             example = f"; a name looks like {max(names, key=len)!r}" if names else ""

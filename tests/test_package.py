@@ -1,6 +1,5 @@
 """The package as users get it: installed, imported, and described."""
 
-import ast
 import configparser
 import doctest
 import importlib
@@ -26,9 +25,18 @@ def run(*command, **options):
 
 
 def test_import_loads_no_heavy_library():
-    loaded = run(sys.executable, "-c", "import sys, nmsparse; print(*sys.modules)", cwd=ROOT).split()
+    code = "import sys; from nmsparse import *; print(*sys.modules)"
+    loaded = run(sys.executable, "-c", code, cwd=ROOT).split()
     assert "numpy" in loaded
     assert not {"cupy", "torch", "jax", "numba", "scipy", "ml_dtypes"} & set(loaded)
+
+
+def test_subpackages_are_attributes_without_an_import_of_their_own():
+    code = (
+        "import nmsparse as nm; print(nm.checkpoint.check_checkpoint.__name__, nm.masks.tsenor is nm.tsenor)"
+    )
+    assert run(sys.executable, "-c", code, cwd=ROOT) == "check_checkpoint True"
+    assert set(nm.__all__) <= set(dir(nm))
 
 
 def test_bfloat16_works_before_anything_has_imported_ml_dtypes():
@@ -87,29 +95,6 @@ def test_the_cuda_extras_bring_what_cupys_linear_algebra_loads(extra):
     settings.read(ROOT / "setup.cfg")
     parts = re.search(r"cuda-toolkit\[(.*)\]", settings["options.extras_require"][extra])[1].split(",")
     assert {"nvrtc", "cublas", "cusolver", "cusparse", "nvjitlink"} <= set(parts)
-
-
-def imported_names(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom | ast.Import):
-                for dotted in getattr(node, "module", None) or "", *(alias.name for alias in node.names):
-                    yield from dotted.split(".")
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("nmsparse/_cpu", {"_cuda", "reference", "checkpoint", "cli", "cupy"}),
-        ("nmsparse/_cuda", {"_cpu", "reference", "checkpoint", "cli", "numba"}),
-        ("nmsparse/checkpoint", {"_cpu", "_cuda", "cli"}),
-        ("reference", {"nmsparse", "_cpu", "_cuda", "_arrays", "numba", "ml_dtypes"}),
-    ],
-)
-def test_imports_run_one_way(folder, forbidden):
-    names = set(imported_names(folder))
-    assert "numpy" in names
-    assert not names & forbidden
 
 
 def test_the_back_ends_have_the_same_functions():

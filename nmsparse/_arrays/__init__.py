@@ -3,8 +3,9 @@
 from .call import Call, borrow, swap_axes
 from .cuda import OnStream, cuda_problem, import_cupy
 from .devices import HOST, device_of
-from .dtypes import BFLOAT16, FLOATS, INTEGERS, REALS, Array, accumulator, bfloat16, check_dtype
+from .dtypes import BFLOAT16, FLOATS, INTEGERS, REALS, Array, accumulator, bfloat16, check_dtype, is_float
 from .overlap import check_writable
+from .tensors import from_host
 
 __all__ = [
     "BFLOAT16",
@@ -22,6 +23,8 @@ __all__ = [
     "check_writable",
     "cuda_problem",
     "device_of",
+    "from_host",
     "import_cupy",
+    "is_float",
     "swap_axes",
 ]

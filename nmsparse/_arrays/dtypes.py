@@ -31,6 +31,11 @@ def accumulator(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
 
 
+def is_float(dtype: object) -> bool:
+    """Whether a dtype of NumPy or PyTorch, or the name of one, is among ``FLOATS``."""
+    return str(dtype).removeprefix("torch.") in map(str, FLOATS)
+
+
 def check_dtype(name: str, array: Array, allowed: Collection[np.dtype | str]) -> None:
     """Refuse a missing array, or one whose dtype is not among ``allowed``."""
     if array is None:

@@ -1,1 +1,1 @@
-"""Whatever runs a model. Its modules import PyTorch and transformers, so callers import them late."""
+"""Whatever runs a model: finding its blocks, loading one, calibration data and the replay."""

@@ -1,20 +1,33 @@
-"""Calibrated pruning and perplexity of a loaded causal language model."""
+"""Calibrated pruning and perplexity of a causal language model, a block at a time."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .replay import BlockStream, State, evaluating, find_blocks
+from .. import _arrays
+from ..pruning.layer import Pruned
+from .memory import needing_memory
+from .replay import start_replay
+from .runner import Runner, State, find_blocks
 
-LayerPruner = Callable[..., torch.Tensor]
-"""`prune_layer` with its pattern and method bound: (w, gram=...) -> pruned weights."""
+LayerPruner = Callable[..., Pruned]
+"""`prune_with_mask` with its pattern and method bound: (w, gram=...) -> weights and mask."""
 
 _STRIP_ROWS = 512
+
+
+class PrunedLayer(NamedTuple):
+    """Weights and mask laid out like the layer's weight, and the relative reconstruction error."""
+
+    weights: torch.Tensor
+    mask: torch.Tensor
+    error: float
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -24,66 +37,86 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
         for prefix, block in find_blocks(model).items()
         for name, layer in block.named_modules(prefix=prefix)
         if isinstance(layer, nn.Linear | Conv1D)
-        and layer.weight.is_floating_point()
-        and layer.weight.itemsize > 1
+        and isinstance(layer.weight, nn.Parameter)
+        and _arrays.is_float(layer.weight.dtype)
     }
 
 
+def out_by_in(layer: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """Turn a tensor that is laid out like the layer's weight to (out, in), or back."""
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
 def prune_blocks(
-    model: nn.Module,
+    runner: Runner,
     windows: torch.Tensor,
     names: Collection[str],
     prune: LayerPruner,
-    device: torch.device,
-    finished: Mapping[str, Callable[[], torch.Tensor]],
-) -> Iterator[tuple[str, float]]:
-    """Prune the named weights in place, yielding each name with its relative reconstruction error.
+    on_layer: Callable[[], None] = lambda: None,
+) -> Iterator[tuple[str, dict[str, PrunedLayer]]]:
+    """Yield each block that has some of the named weights, with those weights pruned.
 
-    Each block is calibrated on the outputs of the pruned blocks before it. `finished` supplies the
-    weights that an interrupted run has already pruned; those are not yielded.
+    Each block is calibrated on the outputs of the pruned blocks before it. The model is not changed.
     """
-    layers = {name: layer for name, layer in linear_layers(model).items() if name in names}
-    for name, layer in layers.items():
-        if layer.weight.is_meta:
-            raise ValueError(
-                f"{name} is offloaded; load the model on the CPU, and one block at a time moves to the GPU"
-            )
-    with evaluating(model):
-        stream = BlockStream(model, windows, device)
-        for prefix, block in stream.blocks.items():
-            own = {name: layers.pop(name) for name in list(layers) if name.startswith(f"{prefix}.")}
-            state = stream.state_of(block)
-            if own.keys() - finished.keys():
-                grams = _collect_grams(stream, prefix, state, own)
+    layers = {name: layer for name, layer in linear_layers(runner.model).items() if name in names}
+    with (
+        _memory_for(runner, "calibration", windows.numel(), "use fewer or shorter windows"),
+        runner.evaluating(),
+    ):
+        replay = start_replay(runner, windows)
+        for block in runner.blocks:
+            tensors = runner.load(block)
+            if own := {name: layers.pop(name) for name in tensors if name in layers}:
+                with runner.holding(tensors):
+                    grams = _collect_grams(replay.outputs(block), own)
+                pruned: dict[str, PrunedLayer] = {}
                 while grams:
                     group, gram = grams.pop(0)
-                    errors = _prune_together({name: own[name] for name in group}, gram, prune)
-                    yield from ((name, error) for name, error in errors.items() if name not in finished)
-            for name in own.keys() & finished.keys():
-                own[name].weight.detach().copy_(finished[name]())
+                    pruned |= _prune_together({name: own[name] for name in group}, tensors, gram, prune)
+                    for _ in group:
+                        on_layer()
+                tensors |= {name: layer.weights for name, layer in pruned.items()}
+                yield block, pruned
             if not layers:
                 return
-            stream.advance(prefix, stream.state_of(block))
+            with runner.holding(tensors):
+                replay.advance(block)
+            del tensors  # before the next block is read
 
 
-def perplexity(model: nn.Module, windows: torch.Tensor, device: torch.device) -> float:
+def perplexity(runner: Runner, windows: torch.Tensor) -> float:
     """exp of the mean loss of predicting each token of each window but the first."""
-    with evaluating(model):
-        stream = BlockStream(model, windows, device)
-        for name, block in stream.blocks.items():
-            stream.advance(name, stream.state_of(block))
-        losses = [
-            nn.functional.cross_entropy(window_logits[:-1], window[1:])
-            for tokens, logits in stream.logits()
-            for window, window_logits in zip(tokens, logits, strict=True)
-        ]
+    losses = []
+    memory = _memory_for(runner, "perplexity", 0, "leave out the evaluation")
+    with memory, runner.evaluating(), runner.holding(runner.load(None)):
+        for tokens in runner.batches(windows):
+            logits = runner.forward(tokens).logits
+            losses += [
+                nn.functional.cross_entropy(window_logits[:-1], window[1:])
+                for window, window_logits in zip(tokens, logits, strict=True)
+            ]
     return float(torch.stack(losses).double().mean().exp())
 
 
+def _memory_for(runner: Runner, work: str, tokens: int, advice: str) -> AbstractContextManager[None]:
+    """A floor: the hidden states of `tokens` tokens, and the float32 copy of the largest part."""
+
+    def copied(tensors: State) -> int:
+        distinct = {id(tensor): tensor for tensor in tensors.values()}.values()
+        return sum(
+            t.numel() for t in distinct if (t.device.type, t.dtype) != (runner.device.type, torch.float32)
+        )
+
+    values = tokens * runner.model.config.get_text_config().hidden_size + max(
+        map(copied, runner.parts.values())
+    )
+    return needing_memory(values * torch.float32.itemsize, runner.device, work, advice)
+
+
 def _collect_grams(
-    stream: BlockStream, prefix: str, state: State, layers: dict[str, nn.Module]
+    outputs: Iterable[torch.Tensor], layers: dict[str, nn.Module]
 ) -> list[tuple[list[str], torch.Tensor]]:
-    """One Gram matrix for each distinct input in a block, with the layers that read it."""
+    """One Gram matrix for each distinct input in a block, with the layers that read it, as `outputs` runs."""
     grams: dict[str, torch.Tensor] = {}
     first_readers: dict[str, str] = {}
     batch_inputs: list[tuple[torch.Tensor, str]] = []
@@ -102,7 +135,7 @@ def _collect_grams(
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
-        for _ in stream.outputs(prefix, state):
+        for _ in outputs:
             batch_inputs.clear()
     for gram in grams.values():
         gram.triu_().add_(gram.triu(1).T)
@@ -110,34 +143,32 @@ def _collect_grams(
     for name in sorted(layers.keys() - first_readers.keys()):
         warnings.warn(f"the calibration text never reached {name}; all its inputs count alike", stacklevel=2)
         first_readers[name] = name
-        grams[name] = torch.eye(_out_by_in(layers[name]).shape[1], device=stream.device)
+        weight = out_by_in(layers[name], layers[name].weight)
+        grams[name] = torch.eye(weight.shape[1], device=weight.device)
     return [
         ([name for name in layers if first_readers[name] == first], gram) for first, gram in grams.items()
     ]
 
 
-def _prune_together(layers: dict[str, nn.Module], gram: torch.Tensor, prune: LayerPruner) -> dict[str, float]:
+def _prune_together(
+    layers: dict[str, nn.Module], tensors: State, gram: torch.Tensor, prune: LayerPruner
+) -> dict[str, PrunedLayer]:
     """Prune layers with one input as one tall layer, so that they share the factorisation too."""
-    weights = [_out_by_in(layer) for layer in layers.values()]
+    weights = [out_by_in(layer, tensors[name]) for name, layer in layers.items()]
     dense = torch.cat(weights).to(gram.device)
     try:
         pruned = prune(dense, gram=gram)
     except ValueError as cause:
         raise ValueError(f"while pruning {', '.join(layers)}: {cause}") from cause
-    heights = [len(weight) for weight in weights]
-    errors = {}
-    for name, weight, before, after in zip(
-        layers, weights, dense.split(heights), pruned.split(heights), strict=True
-    ):
-        errors[name] = _relative_error(before.float(), after.float(), gram)
-        weight.copy_(after)
-    return errors
-
-
-def _out_by_in(layer: nn.Module) -> torch.Tensor:
-    """A writable view of the weight, shaped (out, in)."""
-    weight = layer.weight.detach()
-    return weight.T if isinstance(layer, Conv1D) else weight
+    pieces = (whole.split([len(weight) for weight in weights]) for whole in (dense, *pruned))
+    return {
+        name: PrunedLayer(
+            out_by_in(layer, after).to(tensors[name].dtype),
+            out_by_in(layer, mask),
+            _relative_error(before.float(), after.float(), gram),
+        )
+        for (name, layer), before, after, mask in zip(layers.items(), *pieces, strict=True)
+    }
 
 
 def _relative_error(dense: torch.Tensor, pruned: torch.Tensor, gram: torch.Tensor) -> float:

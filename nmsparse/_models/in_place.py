@@ -7,8 +7,8 @@ from typing import Any
 
 from .._checks import check_pattern
 from .._extras import needs_extra
-from .._selection import NameFilter
-from ..pruning.layer import choose_method, prune_layer
+from .._selection import NameFilter, shape_obstacle
+from ..pruning.layer import choose_method, prune_with_mask
 
 
 def prune_model(
@@ -47,22 +47,29 @@ def prune_model(
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "text", is_calibrated=True)
     with needs_extra("llm", "prune_model"):
-        from .causal_lm import linear_layers, prune_blocks
-        from .replay import choose_device
+        from .causal_lm import linear_layers, out_by_in, prune_blocks
+        from .runner import Runner, choose_device
         from .windows import calibration_windows
 
     layers = linear_layers(model)
     names = NameFilter([name for name, _ in model.named_parameters()], include, exclude)
-    selected = [name for name in layers if not names.reason_to_skip(name)]
-    uneven = [name for name in selected if any(size % m for size in layers[name].weight.shape)]
-    if len(uneven) == len(selected):
-        raise ValueError(
-            f"no layer is selected: of {len(selected)} chosen by name, none divides into {m}x{m} blocks"
-        )
+    obstacles = {
+        name: shape_obstacle(out_by_in(layer, layer.weight).shape, m, transposable)
+        for name, layer in layers.items()
+        if not names.reason_to_skip(name)
+    }
+    uneven = ", ".join(f"{name} ({obstacle})" for name, obstacle in obstacles.items() if obstacle)
+    selected = {name for name, obstacle in obstacles.items() if not obstacle}
+    if not selected:
+        cause = next(filter(None, obstacles.values()), "see include and exclude")
+        raise ValueError(f"no layer is selected, of {len(obstacles)} chosen by name: {cause}")
     if uneven:
-        warnings.warn(
-            f"left dense, as they do not divide into {m}x{m} blocks: {', '.join(uneven)}", stacklevel=2
-        )
+        warnings.warn(f"left dense: {uneven}", stacklevel=2)
     tokens = calibration_windows(model.config, tokenizer, text, windows, window_length)
-    prune = partial(prune_layer, n=n, m=m, method=method, solver=solver, transposable=transposable)
-    return dict(prune_blocks(model, tokens, set(selected) - set(uneven), prune, choose_device(device), {}))
+    prune = partial(prune_with_mask, n=n, m=m, method=method, solver=solver, transposable=transposable)
+    errors = {}
+    for _, pruned in prune_blocks(Runner(model, choose_device(device)), tokens, selected, prune):
+        for name, layer in pruned.items():
+            layers[name].weight.detach().copy_(layer.weights)
+            errors[name] = layer.error
+    return errors

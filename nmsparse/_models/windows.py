@@ -1,17 +1,24 @@
 """Cutting text into windows of tokens, for calibration and for perplexity."""
 
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .._checks import check_integer
 
+MAX_TOKENS = 1 << 24
+
 _CALIBRATION_LENGTH = 256
 _FEWEST_WINDOWS = 32
 # A Gram matrix needs a few tokens per input, and the widest layer has about four inputs per hidden unit.
 _TOKENS_PER_HIDDEN_UNIT = 10
 _EVALUATION_WINDOWS, _EVALUATION_LENGTH = 24, 512
-_GUESSED_TOKEN_CHARACTERS = 8
+_PIECE_CHARACTERS, _CONTEXT_CHARACTERS = 1 << 16, 64
+_WORD_END = re.compile(r"\w(?= \w)")
 
 
 def calibration_windows(
@@ -25,6 +32,11 @@ def calibration_windows(
     elif check_integer("windows", count) < 1:
         raise ValueError(f"windows must be at least 1, got {count}")
     needed = count * length
+    if needed > MAX_TOKENS:
+        raise ValueError(
+            f"{count:,} windows of {length} are {needed:,} tokens, but calibration takes at most "
+            f"{MAX_TOKENS:,}; ask for fewer windows"
+        )
     tokens = _first_tokens(tokenizer, text, needed)
     if len(tokens) < needed:
         characters = f" (about {needed * len(text) // len(tokens):,} characters like these)" if tokens else ""
@@ -45,6 +57,12 @@ def evaluation_windows(config: Any, tokenizer: Any, text: str) -> torch.Tensor:
     return torch.tensor(tokens[: len(tokens) // length * length]).reshape(-1, length)
 
 
+def describe_windows(windows: torch.Tensor) -> dict[str, Any]:
+    """What a report says of them."""
+    digest = hashlib.sha256(windows.numpy().tobytes()).hexdigest()
+    return {"windows": windows.shape[0], "window_length": windows.shape[1], "tokens_sha256": digest}
+
+
 def _window_length(config: Any, length: int | None, default: int) -> int:
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
     if length is None:
@@ -57,13 +75,31 @@ def _window_length(config: Any, length: int | None, default: int) -> int:
 
 
 def _first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
-    """Tokenise little more of a long text than is needed."""
     if not isinstance(text, str):
         raise TypeError(f"text must be a str, got {type(text).__name__}; join documents with newlines")
-    characters = count * _GUESSED_TOKEN_CHARACTERS
-    while True:
-        tokens = tokenizer(text[:characters], verbose=False)["input_ids"]
-        # With a wide margin, a word cut at the end of the prefix does not reach the result.
-        if characters >= len(text) or len(tokens) > count + _CALIBRATION_LENGTH:
-            return tokens[:count]
-        characters *= 2
+    return list(itertools.islice(_tokens(tokenizer, text), count))
+
+
+def _tokens(tokenizer: Any, text: str) -> Iterator[int]:
+    """The tokens of the whole text, made a piece at a time: a tokenizer takes 100 bytes a character."""
+
+    def plain(piece: str) -> list[int]:
+        return tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+
+    start, stop = 0, _end_of_piece(text, 0)
+    first = tokenizer(text[:stop], return_special_tokens_mask=True, verbose=False)
+    closing = sum(itertools.takewhile(bool, reversed(first["special_tokens_mask"])))
+    body_length = len(first["input_ids"]) - closing
+    yield from first["input_ids"][:body_length]
+    while stop < len(text):
+        start, stop = stop, _end_of_piece(text, stop)
+        context = text[start - _CONTEXT_CHARACTERS : start]  # many tokenizers mark where a text begins
+        yield from plain(context + text[start:stop])[len(plain(context)) :]
+    yield from first["input_ids"][body_length:]
+
+
+def _end_of_piece(text: str, start: int) -> int:
+    """A place between two words if there is one near, since no token spans it."""
+    limit = start + _PIECE_CHARACTERS
+    between_words = _WORD_END.search(text, limit, limit + _PIECE_CHARACTERS)
+    return between_words.end() if between_words else limit

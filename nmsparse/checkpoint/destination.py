@@ -3,26 +3,28 @@
 Until then everything lives in a work folder under names that no loader looks for:
 
     job.json         the job's fingerprint
-    0.shard, 0.json  each finished shard and its receipt
+    0.shard          each finished shard, and beside it 0.shard.receipt
+    0.block          each calibrated block's tensors, with a receipt, until the shards are made from them
     0.side           each copied side file
     replaced/        what `force` pushed aside; deleted only when the job succeeds
 """
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from .files import TEMPORARY_SUFFIX, atomic_file, write_json
-from .report import report_path
+from .files import TEMPORARY_SUFFIX, atomic_file, checksum, read_json, require_unchanged, write_json
+from .names import CONFIG, INDEX_SUFFIX, MAIN_INDEX, MAIN_WEIGHTS, WORK_FOLDER, report_path
 from .shards import SUFFIX, Shard
-from .source import CONFIG, INDEX_SUFFIX, WORK_FOLDER, Checkpoint, read_json
+from .source import Checkpoint
 
-_LOADED_BY_DEFAULT = (f"model{SUFFIX}", f"model{INDEX_SUFFIX}", f"model-*-of-*{SUFFIX}")
+_LOADED_BY_DEFAULT = (MAIN_WEIGHTS, MAIN_INDEX, f"model-*-of-*{SUFFIX}")
+_RECEIPT = ".receipt"
 
 
 class Destination:
@@ -43,17 +45,21 @@ class Destination:
         self._check_kind()
         self._check_source_is_safe()
 
-    def staged(self, number: int) -> Path:
-        return self._work / f"{number}.shard"
+    def staged(self, number: int, kind: str = "shard") -> Path:
+        return self._work / f"{number}.{kind}"
 
-    def receipt(self, number: int) -> Path:
-        return self._work / f"{number}.json"
+    def receipt(self, number: int, kind: str = "shard") -> Path:
+        return self._work / f"{number}.{kind}{_RECEIPT}"
 
     def published(self, shard: Shard) -> Path:
-        return self.path if self._is_file else self.path / Path(shard.path.name).with_suffix(SUFFIX)
+        return self.path if self._is_file else (self.path / self._source.name_of(shard)).with_suffix(SUFFIX)
 
-    def is_finished(self, fingerprint: str) -> bool:
-        return not self._job.exists() and _fingerprint_in(self.report) == fingerprint
+    def name_of(self, published: Path) -> str:
+        return published.relative_to(self.report.parent).as_posix()
+
+    def finished_job(self) -> str | None:
+        """The fingerprint of the job that was finished here, if any."""
+        return None if self._job.exists() else _fingerprint_in(self.report)
 
     @contextmanager
     def claim(self, fingerprint: str, *, force: bool) -> Iterator[None]:
@@ -72,30 +78,40 @@ class Destination:
             for leftover in self._work.glob(f"*{TEMPORARY_SUFFIX}"):
                 leftover.unlink()
             yield
-        except ValueError as error:
-            if any(self.receipt(number).exists() for number in range(len(self._source.shards))):
+        except BaseException as error:
+            if not self._holds_work():
+                self._give_up()
+            elif isinstance(error, ValueError):
                 error.add_note(f"{self.path} is unfinished; after mending the cause, pass --force")
             else:
-                self._give_up()
-            raise
-        except (OSError, KeyboardInterrupt) as error:
-            error.add_note(f"{self.path} is unfinished, and the same command will finish it")
+                error.add_note(f"{self.path} is unfinished, and the same command will finish it")
             raise
         finally:
             lock.release()
 
+    def stage_side_files(self, rewritten: Mapping[str, bytes]) -> dict[str, Any]:
+        """Copy the source's other files, or write their `rewritten` content. Returns their checksums."""
+        checksums = {}
+        for number, name in enumerate(self._source.side_files):
+            with atomic_file(self.staged(number, "side")) as file:
+                if name in rewritten:
+                    file.write(rewritten[name])
+                else:
+                    with (self._source.path / name).open("rb") as original:
+                        shutil.copyfileobj(original, file)
+            checksums[name] = checksum(self.staged(number, "side"))
+        return checksums
+
     def publish(self, report: dict[str, Any]) -> None:
         """Move everything into place. What makes the folder a model goes last, after all that can fail."""
-        moves = []
-        for number, name in enumerate(self._source.side_files):
-            copy = self._work / f"{number}.side"
-            with (self._source.path / name).open("rb") as original, atomic_file(copy) as file:
-                shutil.copyfileobj(original, file)
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            moves.append((copy, self.path / name))
+        require_unchanged(self._source.stamps)
+        side_files = enumerate(self._source.side_files)
+        moves = [(self.staged(number, "side"), self.path / name) for number, name in side_files]
         for number, shard in enumerate(self._source.shards):
             if self.staged(number).exists():  # else an interrupted run has moved it
                 moves.append((self.staged(number), self.published(shard)))
+        for _, final in moves:
+            final.parent.mkdir(parents=True, exist_ok=True)
         write_json(self._work / "report.json", report)
         moves.sort(key=lambda move: (move[1] == self.path / CONFIG, move[1].name.endswith(INDEX_SUFFIX)))
         for staged, final in [*moves, (self._work / "report.json", self.report)]:
@@ -129,14 +145,14 @@ class Destination:
             raise ValueError(
                 f"{self.path} overlaps the source, which is never written; name another destination"
             )
-        for name in source.side_files:
+        for name in [*source.side_files, *map(source.name_of, source.shards if source.is_folder else ())]:
             if not (self.path / name).parent.resolve().is_relative_to(self.path):
                 raise ValueError(f"{(self.path / name).parent} is a link that leads out of the destination")
 
     def _refuse_others_work(self, fingerprint: str) -> None:
-        if self._job.exists():
-            if _fingerprint_in(self._job) == fingerprint:
-                return
+        if _fingerprint_in(self._job) == fingerprint:
+            return
+        if self._job.exists() and (self._holds_work() or (self._work / "replaced").exists()):
             content = "an unfinished job with other settings or another source"
         elif self.report.exists():
             content = "the result of a job with other settings or another source"
@@ -148,14 +164,17 @@ class Destination:
             f"{self.path} already holds {content}; name another destination, or pass --force"
         )
 
+    def _holds_work(self) -> bool:
+        return any(self._work.glob(f"*{_RECEIPT}"))
+
     def _is_occupied(self) -> bool:
         if self._is_file:
             return os.path.lexists(self.path)
         return self.path.exists() and any(path != self._work for path in self.path.iterdir())
 
     def _start_afresh(self, fingerprint: str) -> None:
-        for stale in [*self._work.glob("*.json"), *self._work.glob("*.shard")]:
-            stale.unlink()
+        for stale in [self._job, *self._work.glob("[0-9]*")]:
+            stale.unlink(missing_ok=True)
         for path in self._in_the_way():
             if os.path.lexists(path):
                 aside = self._work / "replaced" / path.relative_to(self._work.parent)
@@ -175,7 +194,7 @@ class Destination:
         return sorted(paths, key=lambda path: (path != self.report, path.name != CONFIG))
 
     def _give_up(self) -> None:
-        """After bad input, put things back as they were, so that the corrected command needs no force."""
+        """With no work to keep, put things back as they were, so that the next command needs no force."""
         replaced = self._work / "replaced"
         for parent, _, names in os.walk(replaced):
             for aside in (Path(parent, name) for name in names):

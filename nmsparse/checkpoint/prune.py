@@ -1,26 +1,24 @@
 """Pruning a checkpoint on disk into a new one."""
 
-import hashlib
-import itertools
-import json
 import os
+import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, as_completed, wait
+from concurrent.futures import Executor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._checks import check_pattern
 from .._extras import needs_extra
+from .._selection import as_globs
 from ..pruning.layer import choose_method
+from .assembly import Assembly
 from .destination import Destination
 from .files import write_json
-from .plan import Plan, make_plan
-from .report import make_report, read_report
-from .rewrite import Measures, ShardJob, rewrite_shard, verify_saved
-from .source import Checkpoint, open_checkpoint, read_json
-
-if TYPE_CHECKING:
-    from .language_model import Calibration
+from .history import read_history
+from .identity import fingerprint, finished_report
+from .names import ADAPTER_WEIGHTS
+from .plan import select
+from .source import Checkpoint, open_checkpoint
 
 
 def prune_checkpoint(
@@ -31,6 +29,8 @@ def prune_checkpoint(
     *,
     method: str | None = None,
     solver: str = "exact",
+    transposable: bool = True,
+    packed: bool = False,
     calibration: str | os.PathLike[str] | None = None,
     evaluation: str | os.PathLike[str] | None = None,
     windows: int | None = None,
@@ -39,6 +39,7 @@ def prune_checkpoint(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     convolutions: bool = False,
+    revision: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     executor: Executor | None = None,
@@ -46,9 +47,11 @@ def prune_checkpoint(
 ) -> dict[str, Any]:
     """Write a copy of a safetensors checkpoint with transposable N:M weights, and return its report.
 
-    `source` is a file, a model folder or a hub name, and is never written. An interrupted job is
-    finished by calling again with the same arguments; anything else at `destination` is refused
-    unless `force` is set. `dry_run` writes nothing and reports what would be pruned.
+    `source` is a file, a model folder or a hub name, and is never written; `revision` is a hub model's
+    branch, tag or commit. An interrupted job is finished by calling again with the same arguments;
+    anything else at `destination` is refused unless `force` is set. `dry_run` writes nothing and
+    reports what would be pruned. `packed` stores only the kept weights and a bitmap of their places.
+    Without `transposable`, the masks are ordinary ones along each layer's inputs.
 
     Pruning is by magnitude, a tensor at a time, unless `calibration` names a text file: then
     `method`, `windows`, `window_length` and `device` are those of `nmsparse.prune_model`.
@@ -59,40 +62,66 @@ def prune_checkpoint(
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "calibration text", is_calibrated=calibration is not None)
     _check_options(method, calibration, executor, windows, window_length)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, revision)
     target = Destination(destination, checkpoint)
-    plan = make_plan(checkpoint, m, include, exclude, convolutions)
+    if packed:
+        checkpoint.require_packable()
+    selection = select(checkpoint, n, m, transposable, include, exclude, convolutions)
     settings: dict[str, Any] = {"n": n, "m": m, "method": method, "solver": solver}
-    settings |= {"include": _as_list(include), "exclude": _as_list(exclude), "convolutions": convolutions}
+    settings |= {"include": as_globs(include), "exclude": as_globs(exclude), "convolutions": convolutions}
+    settings |= {
+        name: True for name, is_set in (("ordinary", not transposable), ("packed", packed)) if is_set
+    }
 
     calibrator = None
-    if calibration is not None and plan.layouts:
+    if calibration is not None and selection.chosen:
         with needs_extra("llm", "calibration"):
-            from .language_model import Calibration
+            from .calibrated import Calibration
         calibrator = Calibration(checkpoint, Path(calibration), windows, window_length, device)
-        calibrator.restrict(plan)
+        calibrator.restrict(selection)
         settings["calibration"] = calibrator.settings
-    fingerprint = _fingerprint(checkpoint, plan, settings)
-    description = {"job": fingerprint, "source": os.fspath(source), "settings": settings}
+    _check_adapter(checkpoint)
+    job: dict[str, Any] = {
+        "job": fingerprint(checkpoint, selection.chosen, settings),
+        "source": os.fspath(source),
+        **({"revision": revision} if revision else {}),
+        "settings": settings,
+        "transformers_consulted": calibrator is not None,
+    }
     if dry_run:
-        return make_report(checkpoint, plan, description, {})
-    plan.require_tensors()
+        to_pack = selection.chosen if packed else ()
+        return Assembly(checkpoint, target, selection.chosen, to_pack=to_pack).report(
+            job, selection.skipped, {}
+        )
+    selection.require_tensors()
 
     evaluator = None
     if evaluation is not None:
         with needs_extra("llm", "perplexity"):
-            from .language_model import Evaluation
+            from .calibrated import Evaluation
         evaluator = Evaluation(checkpoint, Path(evaluation), device)
 
-    jobs = _make_jobs(checkpoint, plan, target, n, m, solver)
-    if target.is_finished(fingerprint) and not force:
-        report = _verify_finished(jobs, target, checkpoint)
-    else:
-        with target.claim(fingerprint, force=force):
-            measures = _run_jobs(jobs, target, calibrator, method, executor, progress)
-            report = make_report(checkpoint, plan, description, measures)
-            target.publish(report)
-    del calibrator  # and its model, before another is loaded
+    report = None if force else finished_report(checkpoint, target, job["job"], settings)
+    if report is None:
+        with target.claim(job["job"], force=force):
+            history = read_history(checkpoint)
+            earlier = history.still_sparse(checkpoint, but=selection.chosen)
+            sparse = earlier | selection.chosen
+            assembly = Assembly(
+                checkpoint,
+                target,
+                sparse,
+                to_pack=sparse if packed else (),
+                to_prune=selection.chosen,
+                solver=solver,
+            )
+            if calibrator is not None:
+                calibrator.stage_blocks(assembly, n, m, method, solver, transposable, progress)
+            assembly.write_shards(executor, None if calibrator else progress)
+            runs, ratings = history.as_earlier_runs(earlier)
+            report = assembly.publish(
+                job | ({"earlier_runs": runs} if earlier else {}), selection.skipped, ratings
+            )
     if evaluator is not None:
         report["perplexity"] = evaluator.compare(open_checkpoint(target.path))
         write_json(target.report, report)
@@ -116,106 +145,12 @@ def _check_options(
         )
 
 
-def _as_list(globs: Sequence[str]) -> list[str]:
-    return [globs] if isinstance(globs, str) else list(globs)
-
-
-def _fingerprint(checkpoint: Checkpoint, plan: Plan, settings: dict[str, Any]) -> str:
-    """Identifies a job: these settings, on these tensors of these very files."""
-    stats = {shard.path.name: shard.path.stat() for shard in checkpoint.shards}
-    files = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
-    place = os.fspath(checkpoint.path.resolve())
-    return hashlib.sha256(json.dumps([place, files, plan.layouts, settings]).encode()).hexdigest()
-
-
-def _make_jobs(
-    checkpoint: Checkpoint, plan: Plan, target: Destination, n: int, m: int, solver: str
-) -> list[ShardJob]:
-    jobs = []
-    for number, shard in enumerate(checkpoint.shards):
-        layouts = {t.name: plan.layouts[t.name] for t in shard.tensors if t.name in plan.layouts}
-        jobs.append(ShardJob(shard, layouts, n, m, solver, target.staged(number), target.receipt(number)))
-    return jobs
-
-
-def _verify_finished(jobs: list[ShardJob], target: Destination, checkpoint: Checkpoint) -> dict[str, Any]:
-    try:
-        for job in jobs:
-            verify_saved(job, target.published(job.shard))
-        for name in checkpoint.side_files:
-            (target.path / name).stat()
-    except (FileNotFoundError, ValueError) as error:
-        raise FileExistsError(
-            f"{target.path} has changed since it was written ({error}); pass --force"
-        ) from None
-    target.remove_work_folder()  # a kill in the job's last moment leaves an empty one
-    return read_report(target.report)
-
-
-def _find_completed(job: ShardJob, target: Destination) -> Path | None:
-    """The sound output that an interrupted run left for this job, if any."""
-    saved = job.output if job.output.exists() else target.published(job.shard)
-    if not job.receipt.exists():
-        return None
-    try:
-        verify_saved(job, saved)
-    except (FileNotFoundError, ValueError):
-        return None
-    return saved
-
-
-def _run_jobs(
-    jobs: list[ShardJob],
-    target: Destination,
-    calibrator: "Calibration | None",
-    method: str,
-    executor: Executor | None,
-    progress: Callable[[int, int], None] | None,
-) -> Measures:
-    measures: Measures = {}
-    done, total = itertools.count(1), sum(len(job.layouts) for job in jobs)
-
-    def on_tensor() -> None:
-        if progress:
-            progress(next(done), total)
-
-    def collect(shard_measures: Measures) -> None:
-        measures.update(shard_measures)
-        for _ in shard_measures:
-            on_tensor()
-
-    completed, pending = [], []
-    for job in jobs:
-        if saved := _find_completed(job, target):
-            completed.append(saved)
-            collect(read_json(job.receipt))
-        else:
-            pending.append(job)
-
-    if executor is not None:
-        _run_on_executor(pending, executor, collect)
-    elif calibrator is not None and pending:
-        pruner = calibrator.pruner(jobs[0].n, jobs[0].m, method, jobs[0].solver, completed, on_tensor)
-        for job in pending:
-            measures |= rewrite_shard(job, pruner)
-    else:
-        for job in pending:
-            measures |= rewrite_shard(job, on_tensor=on_tensor)
-    return measures
-
-
-def _run_on_executor(jobs: list[ShardJob], executor: Executor, collect: Callable[[Measures], None]) -> None:
-    futures = {executor.submit(rewrite_shard, job): job for job in jobs}
-    try:
-        for future in as_completed(futures):
-            collect(future.result())
-            if not futures[future].output.exists():
-                raise OSError(
-                    f"a worker wrote {futures[future].output}, but it is not here: storage is not shared"
-                )
-    except Exception:
-        wait([future for future in futures if not future.cancel()])  # they still write to the work folder
-        raise
-    finally:
-        for future in futures:
-            future.cancel()
+def _check_adapter(checkpoint: Checkpoint) -> None:
+    if ADAPTER_WEIGHTS not in checkpoint.side_files:  # a pickle, which is not copied
+        checkpoint.require_no_adapter("pruned")
+    elif checkpoint.has_adapter:
+        warnings.warn(
+            "the PEFT adapter beside the model is copied unpruned, and merging it later would fill in the "
+            "zeros; to prune the tuned model, merge it first",
+            stacklevel=3,
+        )

@@ -1,47 +1,52 @@
-"""The JSON report saved with a pruned checkpoint. docs/checkpoints.md describes the format."""
+"""The JSON report saved with a pruned checkpoint. docs/formats.md describes the format."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from .plan import CONVOLUTION, MATRIX, STACK, Plan
-from .source import REPORT, Checkpoint, read_json
+from .files import read_json
+from .plan import CONVOLUTION, MATRIX, STACK, Sparsity
+from .source import Checkpoint
 
 FORMAT = "nmsparse-report"
 VERSION = 1  # raised only when a field changes its meaning or goes; readers ignore new fields
 
-
-def report_path(checkpoint: Path, *, is_file: bool) -> Path:
-    return checkpoint.with_suffix(f".{REPORT}") if is_file else checkpoint / REPORT
+Report = dict[str, Any]
 
 
 def make_report(
-    source: Checkpoint, plan: Plan, job: dict[str, Any], measures: dict[str, dict[str, Any]]
-) -> dict[str, Any]:
-    """`job` holds the source's name, the settings and the fingerprint; `measures` is empty in a dry run."""
-    pruned, skipped = [], []
-    for _, tensor in source.tensors():
-        entry = {"name": tensor.name, "shape": list(tensor.shape), "dtype": tensor.dtype}
-        if tensor.name in plan.layouts:
-            pruned.append(entry | {"layout": plan.layouts[tensor.name]} | measures.get(tensor.name, {}))
+    source: Checkpoint,
+    job: Mapping[str, Any],
+    sparse: Mapping[str, Sparsity],
+    skipped: Mapping[str, str],
+    details: Mapping[str, Mapping[str, Any]],
+) -> Report:
+    """`job` holds the fields that describe the run. `details` adds to each sparse tensor's entry."""
+    pruned, others = [], []
+    for name, tensor in source.tensors.items():
+        entry = {"name": name, "shape": list(tensor.shape), "dtype": tensor.dtype}
+        if sparsity := sparse.get(name):
+            pattern = {"n": sparsity.n, "m": sparsity.m, "transposable": sparsity.transposable}
+            pruned.append({**entry, "layout": sparsity.layout, **pattern, **details.get(name, {})})
         else:
-            skipped.append(entry | {"reason": plan.skipped[tensor.name]})
-    values = sum(tensor.size for _, tensor in source.tensors())
-    zeros = sum(measure["zeros"] for measure in measures.values())
+            others.append(entry | {"reason": skipped.get(name, "not listed as pruned")})
+    values = sum(tensor.size for tensor in source.tensors.values())
+    zeros = [fields["zeros"] for fields in details.values() if "zeros" in fields]
     return {
         "format": FORMAT,
         "version": VERSION,
         "nmsparse": __version__,
         **job,
         "values": values,
-        "sparsity": zeros / values if measures else None,
+        "sparsity": sum(zeros) / values if zeros else None,
         "pruned": pruned,
-        "skipped": skipped,
+        "skipped": others,
         "left_out_files": list(source.left_out),
     }
 
 
-def read_report(path: Path) -> dict[str, Any]:
+def read_report(path: Path) -> Report:
     report = read_json(path)
     if report.get("format") != FORMAT:
         raise ValueError(f"{path} is not an nmsparse report")

@@ -1,4 +1,4 @@
-"""Parsing the command line, and turning failures into one-line errors."""
+"""Parsing the command line, and running the chosen command."""
 
 import argparse
 import importlib
@@ -12,10 +12,11 @@ from .terminal import complain
 
 _COMMANDS = {
     "prune": "write a copy of a checkpoint with transposable N:M weights",
-    "check": "check that a checkpoint's weights keep a transposable N:M pattern",
+    "check": "check that a checkpoint's weights keep their N:M pattern",
+    "pack": "write a copy of a pruned checkpoint that stores only the kept weights",
+    "unpack": "write a dense copy of a packed checkpoint, which loads without nmsparse",
     "validate": "check every kernel of every available device against the reference",
 }
-_INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -34,18 +35,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def run(argv: Sequence[str] | None) -> int:
+def run(argv: Sequence[str]) -> int:
     try:
-        args = _parse(sys.argv[1:] if argv is None else argv)
+        args = _parse(argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", message)
             return args.run(args)
     except BrokenPipeError:  # as in `nmsparse prune --dry-run | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except KeyboardInterrupt as error:
-        complain("interrupted", *getattr(error, "__notes__", ["stopped by Ctrl-C"]))
-        return _INTERRUPTED
-    except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:
-        complain("error", str(error) or "out of memory", *getattr(error, "__notes__", []))
         return 1

@@ -2,26 +2,30 @@
 
 import argparse
 
-from ..checkpoint import check_checkpoint
-from .options import add_pattern_and_selection, selection_in
+from ..checkpoint.check import check_tensors
+from ..checkpoint.history import sparse_tensors
+from ..checkpoint.source import open_checkpoint
+from .options import add_pattern, add_selection, add_source, selection_in
 from .terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a .safetensors file, a model folder or a hub name")
-    add_pattern_and_selection(parser)
+    add_source(parser, "path", "PATH")
+    add_pattern(parser)
+    add_selection(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     n, m = args.pattern
-    results = check_checkpoint(args.path, n, m, **selection_in(args))
-    broken = [name for name, is_sound in results.items() if not is_sound]
+    checkpoint = open_checkpoint(args.path, args.revision)
+    sparse = sparse_tensors(checkpoint, (n, m), False if args.ordinary else None, **selection_in(args)).chosen
+    broken = [name for name, is_sound in check_tensors(checkpoint, sparse).items() if not is_sound]
     for name in broken:
         say(f"not {n}:{m}  {name}")
     verdict = (
-        f"FAILED: {len(broken)} of {len(results)} tensors are not"
+        f"FAILED: {len(broken)} of {len(sparse)} tensors are not"
         if broken
-        else f"OK: all {len(results)} tensors are"
+        else f"OK: all {len(sparse)} tensors are"
     )
-    say(f"{verdict} transposable {n}:{m}")
+    say(f"{verdict} {' or '.join(sorted(set(map(str, sparse.values()))))}")
     return 1 if broken else 0

@@ -1,4 +1,4 @@
-"""The options that `prune` and `check` share."""
+"""The options that the commands on checkpoints share."""
 
 import argparse
 import re
@@ -23,10 +23,33 @@ def parse_pattern(text: str) -> tuple[int, int]:
     return n, m
 
 
-def add_pattern_and_selection(parser: argparse.ArgumentParser) -> None:
+def add_source(parser: argparse.ArgumentParser, name: str = "source", metavar: str = "SRC") -> None:
+    parser.add_argument(name, metavar=metavar, help="a .safetensors file, a model folder or a hub name")
+    parser.add_argument("--revision", metavar="REV", help="a hub model's branch, tag or commit")
+
+
+def add_destination(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("destination", metavar="DST", help="a folder, or a .safetensors file if SRC is one")
+    parser.add_argument("--force", action="store_true", help="replace a model that DST already holds")
+
+
+def add_pattern(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """`default` says where the pattern comes from if it may be left out."""
     parser.add_argument(
-        "--pattern", required=True, type=parse_pattern, metavar="N:M", help="N weights are kept of every M"
+        "--pattern",
+        required=not default,
+        type=parse_pattern,
+        metavar="N:M",
+        help="N weights are kept of every M" + (f" (default: {default})" if default else ""),
     )
+    parser.add_argument(
+        "--ordinary",
+        action="store_true",
+        help="the pattern runs along each layer's inputs only, not both ways",
+    )
+
+
+def add_selection(parser: argparse.ArgumentParser, *, convolutions: bool = True) -> None:
     group = parser.add_argument_group(
         "selection",
         "A GLOB matches whole dotted parts of a tensor's name: mlp, layers.0, '*_proj'. Both repeat.",
@@ -37,8 +60,9 @@ def add_pattern_and_selection(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--exclude", action="append", default=[], metavar="GLOB", help="leave these tensors alone"
     )
-    group.add_argument("--convolutions", action="store_true", help="take convolutions too")
+    if convolutions:
+        group.add_argument("--convolutions", action="store_true", help="take convolutions too")
 
 
 def selection_in(args: argparse.Namespace) -> dict[str, Any]:
-    return {"include": args.include, "exclude": args.exclude, "convolutions": args.convolutions}
+    return {key: value for key, value in vars(args).items() if key in ("include", "exclude", "convolutions")}

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..checkpoint.plan import as_matrices
+from ..checkpoint.history import read_history
 from ..checkpoint.source import Checkpoint
-from .summary import headline, measure_of
+from .summary import headline, measure_of, pruned_now
 from .terminal import printable
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -40,7 +40,7 @@ def _draw_layers(axes: Axes, report: dict[str, Any]) -> None:
     """One series for each kind of layer, across the blocks; one series in all if there are too many kinds."""
     measure = measure_of(report)
     series: dict[str, list[tuple[int, float]]] = {}
-    for entry in report["pruned"]:
+    for entry in pruned_now(report):
         parts = entry["name"].removesuffix(".weight").split(".")
         block = next((int(part) for part in parts if part.isdecimal()), 0)
         kind = ".".join("*" if part.isdecimal() else part for part in parts)
@@ -59,9 +59,9 @@ def _draw_layers(axes: Axes, report: dict[str, Any]) -> None:
 
 
 def _draw_corner(axes: Axes, report: dict[str, Any], saved: Checkpoint) -> None:
-    entry, m = report["pruned"][0], report["settings"]["m"]
-    values = next(shard.read(tensor) for shard, tensor in saved.tensors() if tensor.name == entry["name"])
-    matrices = as_matrices(values, entry["layout"])
+    entry, m = pruned_now(report)[0], report["settings"]["m"]
+    sparsity = read_history(saved).sparse[entry["name"]]
+    matrices = sparsity.as_matrices(saved.tensors[entry["name"]].read())
     side = max(1, _CORNER // m) * m
     kept = matrices[(0,) * (matrices.ndim - 2)][:side, :side] != 0
     height, width = kept.shape

@@ -11,19 +11,20 @@ from ..checkpoint import prune_checkpoint
 from ..checkpoint.source import open_checkpoint
 from ..masks import SOLVERS
 from ..pruning.layer import METHODS
-from .options import add_pattern_and_selection, selection_in
+from .options import add_destination, add_pattern, add_selection, add_source, selection_in
+from .progress import progress_bar
 from .summary import show_plan, show_summary
-from .terminal import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a .safetensors file, a model folder or a hub name")
-    parser.add_argument("destination", metavar="DST", help="a folder, or a .safetensors file if SRC is one")
-    add_pattern_and_selection(parser)
+    add_source(parser)
+    add_destination(parser)
+    add_pattern(parser)
+    add_selection(parser)
     add = parser.add_argument
+    add("--packed", action="store_true", help="store only the kept weights; load with nmsparse.transformers")
     add("--solver", choices=SOLVERS, type=str.lower, default="exact", help="of the masks (default: exact)")
     add("--dry-run", action="store_true", help="list each tensor and what would happen to it; write nothing")
-    add("--force", action="store_true", help="replace a model that DST already holds")
     add("--plot", type=Path, metavar="FILE", help="draw the result to a .png, .svg or .pdf file")
     add("--scheduler", metavar="ADDRESS", help="prune shards on a Dask cluster that sees SRC and DST")
 
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         with needs_extra("plot", "--plot"):
             from . import plot
-        plot.check_target(args.plot, open_checkpoint(args.source))
+        plot.check_target(args.plot, open_checkpoint(args.source, args.revision))
     with _cluster(args.scheduler) as executor, progress_bar("Pruning") as progress:
         report = prune_checkpoint(
             args.source,
@@ -57,6 +58,9 @@ def run(args: argparse.Namespace) -> int:
             *args.pattern,
             method=args.method,
             solver=args.solver,
+            transposable=not args.ordinary,
+            packed=args.packed,
+            revision=args.revision,
             calibration=args.calibration,
             evaluation=args.eval,
             windows=args.windows,

@@ -7,6 +7,13 @@ from typing import Any
 
 from .terminal import say, say_rows
 
+_NAMES_SHOWN = 3
+
+
+def pruned_now(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """The entries of the tensors that this run pruned, and not an earlier one."""
+    return [entry for entry in report["pruned"] if "earlier_run" not in entry]
+
 
 def measure_of(report: dict[str, Any]) -> str:
     """The field that rates each pruned tensor."""
@@ -14,11 +21,13 @@ def measure_of(report: dict[str, Any]) -> str:
 
 
 def headline(report: dict[str, Any]) -> str:
+    if report["settings"].get("ordinary"):
+        return "ordinary {n}:{m} by {method}".format_map(report["settings"])
     return "transposable {n}:{m} by {method}, {solver} solver".format_map(report["settings"])
 
 
 def show_plan(report: dict[str, Any]) -> None:
-    rows = [("prune", entry, entry["layout"]) for entry in report["pruned"]]
+    rows = [("prune", entry, _form_of(entry)) for entry in report["pruned"]]
     rows += [("skip", entry, entry["reason"]) for entry in report["skipped"]]
     say_rows([(verb, e["name"], e["dtype"], "x".join(map(str, e["shape"])), why) for verb, e, why in rows])
     share = sum(math.prod(entry["shape"]) for entry in report["pruned"]) / max(report["values"], 1)
@@ -26,12 +35,10 @@ def show_plan(report: dict[str, Any]) -> None:
 
 
 def show_summary(report: dict[str, Any], destination: str) -> None:
-    say(f"Pruned {len(report['pruned'])} tensors to {headline(report)}")
-    measure = measure_of(report)
-    worst = (max if measure == "reconstruction_error" else min)(
-        report["pruned"], key=lambda entry: entry[measure]
-    )
-    mean = statistics.fmean(entry[measure] for entry in report["pruned"])
+    entries, measure = pruned_now(report), measure_of(report)
+    say(f"Pruned {len(entries)} tensors to {headline(report)}")
+    worst = (max if measure == "reconstruction_error" else min)(entries, key=lambda entry: entry[measure])
+    mean = statistics.fmean(entry[measure] for entry in entries)
     rows = [
         ("sparsity", f"{report['sparsity']:.1%} of all {report['values']:,} stored values"),
         (measure.replace("_", " "), f"mean {mean:.1%}, worst {worst[measure]:.1%} in {worst['name']}"),
@@ -42,9 +49,49 @@ def show_summary(report: dict[str, Any], destination: str) -> None:
         )
         tokens = result["windows"] * result["window_length"]
         rows.append(("perplexity", f"{before} before, {after} after, on {tokens:,} tokens"))
+    if earlier := len(report["pruned"]) - len(entries):
+        rows.append(("pruned before", f"{earlier} more tensors"))
     reasons = Counter(entry["reason"] for entry in report["skipped"])
     rows += [("left alone", f"{count}: {reason}") for reason, count in reasons.most_common()]
+    _show_storage(report, rows, destination)
+
+
+def show_conversion(report: dict[str, Any], destination: str) -> None:
+    packed = sum(entry["packed"] for entry in report["pruned"])
+    total = len(report["pruned"])
+    say(f"Packed {packed} of {total} pruned tensors" if report["settings"].get("packed") else "Unpacked")
+    _show_storage(report, [], destination)
+
+
+def _form_of(entry: dict[str, Any]) -> str:
+    if "dense_because" in entry:
+        return f"{entry['layout']}, stored dense: {entry['dense_because']}"
+    return f"{entry['layout']}, packed" if entry["packed"] else entry["layout"]
+
+
+def _show_storage(report: dict[str, Any], rows: list[tuple[str, str]], destination: str) -> None:
+    dense: dict[str, list[str]] = {}
+    for entry in report["pruned"]:
+        if "dense_because" in entry:
+            dense.setdefault(entry["dense_because"], []).append(entry["name"])
+    for reason, names in dense.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more in the report" if names[_NAMES_SHOWN:] else ""
+        rows.append(("stored dense", f"{len(names)}: {reason} ({', '.join(names[:_NAMES_SHOWN])}{more})"))
+    if sizes := report.get("bytes"):
+        before, after = sizes["source"], sizes["saved"]
+        advice = "; --packed stores only the kept weights" if before == after and not dense else ""
+        rows.append(("size", f"{_size(before)} before, {_size(after)} after ({after / before:.2f}x){advice}"))
     if report["left_out_files"]:
         rows.append(("not copied", ", ".join(report["left_out_files"])))
     say_rows([("", *row) for row in rows])
-    say(f"Saved to {destination}, read back and verified along rows and columns.")
+    is_transposable = all(entry.get("transposable", True) for entry in report["pruned"])
+    say(f"Saved to {destination}, read back and verified{' along rows and columns' * is_transposable}.")
+    if any(entry.get("packed") for entry in report["pruned"]):
+        say("To load it, `import nmsparse.transformers` first. For other tools, `nmsparse unpack` it.")
+
+
+def _size(count: int) -> str:
+    for unit, scale in ("GB", 1e9), ("MB", 1e6):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"

@@ -1,11 +1,7 @@
 """Terminal output in which names and paths stay plain text."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
@@ -30,15 +26,3 @@ def complain(kind: str, *parts: object) -> None:
     """One line on standard error."""
     message = "; ".join(" ".join(str(part).splitlines()) for part in parts)
     print(f"{kind}: {printable(message)}", file=sys.stderr)
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A `progress(done, total)` callback that draws on standard error if that is a terminal."""
-    console = Console(stderr=True)
-    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -6,7 +6,8 @@ import itertools
 import numpy as np
 
 from .. import _arrays
-from .terminal import progress_bar, say, say_rows
+from .progress import progress_bar
+from .terminal import say, say_rows
 from .validation_cases import Case, all_cases
 
 DEVICES = ("cpu", "cuda")

@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["prune_layer", "prune_model"]
 
-__getattr__ = on_request(__name__, {"prune_model": "nmsparse._models.in_place:prune_model"})
+__getattr__, __dir__ = on_request(__name__, {".._models.in_place": ["prune_model"]})

@@ -18,7 +18,7 @@ import transformers
 
 import nmsparse as nm
 from nmsparse._models.causal_lm import linear_layers, perplexity
-from nmsparse._models.replay import choose_device
+from nmsparse._models.runner import Runner, choose_device
 from nmsparse._models.windows import evaluation_windows
 
 
@@ -69,7 +69,7 @@ def main():
             seconds = time.process_time() - start
             windows = evaluation_windows(model.config, tokenizer, args.test.read_text("utf-8"))
             results[key] = {
-                "perplexity": perplexity(model, windows, choose_device(None)),
+                "perplexity": perplexity(Runner(model, choose_device(None)), windows),
                 "cpu_seconds": seconds,
             }
             args.results.write_text(json.dumps(results, indent=1))

@@ -1,22 +1,19 @@
-"""Calibrated pruning from folder to folder, and the text files that it reads."""
+"""Calibrated pruning from folder to folder."""
 
 import json
+import weakref
 
+import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
 import nmsparse as nm
-from nmsparse._models import text
-from nmsparse.checkpoint import language_model, prune_checkpoint
-from tests.tiny_models import contents, make_model, make_text, make_tokenizer, save_model
-
-SAMPLE = 'Café "naïve" 東京\u2028😀\n\n{braces}\nlast\n'
-
-
-def as_json_lines(lines):
-    return "".join(json.dumps({"id": 1, "text": line}, ensure_ascii=False) + "\n" for line in lines)
+from nmsparse._models import memory
+from nmsparse.checkpoint import calibrated, prune_checkpoint, shards, unpack_checkpoint
+from nmsparse.pruning.layer import prune_with_mask
+from tests.tiny_models import contents, make_model, make_text, make_tokenizer, save_model, stored_tensors
 
 
 @pytest.fixture
@@ -66,20 +63,21 @@ def test_gpt2_as_first_published_has_no_prefix_and_keeps_its_buffers(tmp_path, p
     torch.testing.assert_close(saved, tensors | model.transformer.state_dict(), rtol=0, atol=0)
 
 
-def test_an_interrupted_job_resumes_without_pruning_finished_blocks_again(tmp_path, prune, monkeypatch):
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_interrupted_job_resumes_at_its_last_finished_block(tmp_path, prune, monkeypatch, packed):
     def interrupt(done, total):
         if done == total - 2:
             raise KeyboardInterrupt
 
-    save_model(tmp_path / "in", make_model("llama", num_hidden_layers=3).bfloat16(), max_shard_size="5kB")
-    prune("whole")
+    save_model(tmp_path / "in", make_model("llama", num_hidden_layers=3).bfloat16())
+    prune("whole", packed=packed)
     with pytest.raises(KeyboardInterrupt):
-        prune(progress=interrupt)
+        prune(progress=interrupt, packed=packed)
     calls = []
     monkeypatch.setattr(
-        language_model, "prune_layer", lambda w, **o: calls.append(w) or nm.prune_layer(w, **o)
+        calibrated, "prune_with_mask", lambda w, **o: calls.append(w) or prune_with_mask(w, **o)
     )
-    prune()
+    prune(packed=packed)
     assert len(calls) == 4  # the distinct inputs of one block
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
@@ -89,16 +87,6 @@ def test_fused_experts_are_listed_as_not_calibrated(tmp_path, prune):
     report = prune()
     assert {entry["name"].split(".")[3] for entry in report["pruned"]} == {"self_attn"}
     assert sum("cannot be calibrated" in entry["reason"] for entry in report["skipped"]) == 12
-
-
-def test_a_weight_that_is_rearranged_on_loading_is_not_written_back(tmp_path, prune, monkeypatch):
-    model = make_model("llama")
-    save_model(tmp_path / "in", model)
-    layer = model.model.layers[0].self_attn.q_proj
-    layer.weight.data = layer.weight.flip(0)
-    monkeypatch.setattr(language_model, "_load_model", lambda _: model)
-    skipped = [entry["name"] for entry in prune()["skipped"] if "rearranged" in entry["reason"]]
-    assert skipped == ["model.layers.0.self_attn.q_proj.weight"]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma"])
@@ -124,6 +112,8 @@ def test_remote_code_is_never_run(tmp_path, prune):
     [
         (lambda folder: (folder / "config.json").unlink(), r"needs a folder with config\.json"),
         (lambda folder: edit_config(folder, n_layer=3), "lacks weights"),
+        (lambda folder: edit_config(folder, n_inner=16), r"has .*c_fc.weight with the shape \(32, 128\)"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "merge the adapter first"),
         (lambda folder: edit_config(folder, quantization_config={}), "is quantised"),
         (
             lambda f: edit_config(f, model_type="bert", architectures=["BertModel"]),
@@ -139,45 +129,112 @@ def test_what_cannot_be_calibrated_is_refused_before_anything_is_written(tmp_pat
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", SAMPLE),
-        ("a.txt", SAMPLE.removesuffix("\n")),
-        ("a.jsonl", as_json_lines(SAMPLE.split("\n")[:-1]) + "\n"),
-        ("no suffix", "\n" + as_json_lines([SAMPLE.replace("\n", "\r\n")])),
-    ],
-    ids=["plain", "no final newline", "a record a line", "one record"],
-)
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, name, content):
-    (tmp_path / name).write_text(content, encoding, newline=newline)
-    assert text.read_text(tmp_path / name) == SAMPLE
+def watch_reads(monkeypatch):
+    """Returns a list that gets, at each read of a block's tensor, how many blocks' tensors are in memory."""
+    read, alive, counts = shards.Entry.read, weakref.WeakValueDictionary(), []
+
+    def watched(entry):
+        array = read(entry)
+        alive[entry.slot.name] = array if array.base is None else array.base
+        counts.append(len({name.split(".")[2] for name in alive if ".layers." in name}))
+        return array
+
+    monkeypatch.setattr(shards.Entry, "read", watched)
+    return counts
+
+
+def test_blocks_are_read_one_at_a_time_and_only_by_a_job_with_work_to_do(tmp_path, prune, monkeypatch):
+    save_model(tmp_path / "in", make_model("llama", num_hidden_layers=4))
+    counts = watch_reads(monkeypatch)
+    assert len(prune(dry_run=True)["pruned"]) == 28
+    assert not counts
+    report = prune(method="wanda", evaluation=tmp_path / "text.txt")
+    assert max(counts) == 1
+    assert report["transformers_consulted"]
+    counts.clear()
+    assert prune(method="wanda") == report
+    assert not counts
+
+
+def test_each_tensor_keeps_its_dtype(tmp_path, prune):
+    model = make_model("llama")
+    for block in model.model.layers:
+        block.bfloat16().mlp.up_proj.float()
+    save_model(tmp_path / "in", model)
+    prune()
+    nm.prune_model(model, make_tokenizer(), make_text(), 4, 8, device="cpu")
+    saved = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
+    torch.testing.assert_close(saved, dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("family", "transposable"), [("llama", True), ("gpt2", True), ("gpt2", False)])
+def test_a_packed_result_has_the_dense_ones_weights_and_perplexity(tmp_path, prune, family, transposable):
+    save_model(tmp_path / "in", make_model(family))
+    options = {"evaluation": tmp_path / "text.txt", "transposable": transposable}
+    dense, packed = prune("dense", **options), prune("packed", packed=True, **options)
+    assert all(entry["packed"] for entry in packed["pruned"])
+    assert packed["perplexity"] == pytest.approx(dense["perplexity"])
+    unpack_checkpoint(tmp_path / "packed", tmp_path / "unpacked")
+    assert stored_tensors(tmp_path / "unpacked") == stored_tensors(tmp_path / "dense")
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("family", "settings"),
     [
-        ("a.txt", "café au lait".encode("cp1252"), "save it as UTF-8"),
-        ("a.txt", b"some\0\0\0binary", "not plain text"),
-        ("a.txt", b'{"text": "a"}\n{"text": null}\n', "line 2"),
-        ("a.txt", b'{"content": "a"}\n{"content": "b"}\n', "line 1"),
-        ("a.json", b'[\n{"text": "a"}\n]', "line 1: expected JSON Lines"),
+        ("mixtral", {"num_local_experts": 4, "output_router_logits": True}),  # experts are fused on loading
+        ("gpt_neox", {}),  # its head is renamed
+        ("gemma", {}),  # a tied head, and a buffer that no file holds
     ],
 )
-def test_other_files_are_not_taken_for_text(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        text.read_text(tmp_path / name)
+@torch.no_grad()
+def test_a_model_read_block_by_block_is_the_one_that_transformers_loads(tmp_path, prune, family, settings):
+    save_model(tmp_path / "in", make_model(family, **settings))
+    result = prune(method="wanda", evaluation=tmp_path / "text.txt")["perplexity"]
+    tokens = torch.tensor(make_tokenizer()(make_text())["input_ids"][: 24 * 32]).reshape(24, 32)
+    for when, folder in ("before", "in"), ("after", "out"):
+        logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)(tokens).logits
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        assert result[when] == pytest.approx(float(loss.exp()), rel=1e-4)
 
 
-def test_half_an_emoji_in_json_is_replaced(tmp_path):
-    (tmp_path / "a.jsonl").write_text(r'{"text": "cut \ud83d"}')
-    assert text.read_text(tmp_path / "a.jsonl") == "cut ?\n"
+def test_a_model_that_rewrites_its_weights_as_it_runs_is_refused(tmp_path, prune):
+    save_model(tmp_path / "in", make_model("rwkv", rescale_every=1, context_length=32))
+    with pytest.raises(ValueError, match=r"rewrites .*weight as it runs"):
+        prune(window_length=8)
 
 
-def test_only_the_start_of_a_huge_file_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_CHARACTERS", 8)
-    (tmp_path / "a.txt").write_text("abc\n" * 100)
-    assert text.read_text(tmp_path / "a.txt") == "abc\n" * 2
+def test_a_job_that_runs_out_of_memory_leaves_the_destination_free(tmp_path, prune, monkeypatch):
+    save_model(tmp_path / "in", make_model("llama"))
+    monkeypatch.setattr(memory, "free_memory", lambda _: 100_000)
+    with pytest.raises(MemoryError, match="needs at least"):
+        prune()
+    assert not (tmp_path / "out").exists()
+    assert prune(windows=2)["pruned"]
+
+
+def test_a_tokenizer_larger_than_the_embedding_is_refused_before_the_pruning(tmp_path, prune):
+    save_model(tmp_path / "in", make_model("llama", vocab_size=48))
+    with pytest.raises(ValueError, match="knows only 48 tokens"):
+        prune_checkpoint(tmp_path / "in", tmp_path / "out", 2, 4, evaluation=tmp_path / "text.txt")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_beside_the_model_is_copied_so_that_the_output_loads(tmp_path):
+    source = save_model(tmp_path / "in", make_model("llama"))
+    config = peft.LoraConfig(r=8, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(make_model("llama"), config).save_pretrained(source)
+    with pytest.warns(UserWarning, match="adapter .* is copied unpruned"):
+        prune_checkpoint(source, tmp_path / "out", 2, 4)
+    layer = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").model.layers[0].self_attn.q_proj
+    )
+    assert nm.is_transposable(layer.base_layer.weight, 2, 4)
+    assert layer.lora_B.default.weight.all()
+
+    with pytest.raises(ValueError, match=r"cannot be packed; merge the adapter first"):
+        prune_checkpoint(source, tmp_path / "other", 2, 4, packed=True)
+    with pytest.raises(ValueError, match=r"no tensor is selected \(4: an adapter"):
+        prune_checkpoint(source / "adapter_model.safetensors", tmp_path / "other", 2, 4)
+    (source / "adapter_model.safetensors").rename(source / "adapter_model.bin")
+    with pytest.raises(ValueError, match=r"cannot be pruned; merge the adapter first"):
+        prune_checkpoint(source, tmp_path / "other", 2, 4)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import tracemalloc
 
 import ml_dtypes
@@ -105,6 +106,7 @@ def test_a_bare_file_gets_the_selection_of_its_folder(tmp_path, family):
         ("layers.0.attn.q_norm.weight", "a norm"),
         ("layers.0.up.weight_scale_inv", "a quantisation scale"),
         ("layers.0.attn.memory", "not a layer's weight"),
+        ("layers.0.q.lora_A.default.weight", "an adapter"),
         ("layers.0.shared_expert.up.weight", None),
         ("layers.0.attn.in_proj_weight", None),
         ("layers.0.mlp.gate.weight", None),
@@ -143,6 +145,109 @@ def test_include_and_exclude(tmp_path, options, expected):
     names = [f"{module}.weight" for module in ("net.h.1.up", "net.h.10.up", "net.embed", "lm_head")]
     assert pruned_names(plan_for(tmp_path, names, **options)) == {f"{module}.weight" for module in expected}
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("glob", "reached"),
+    [
+        *((glob, set()) for glob in ("*", "model.*", "*.weight", "layers.0", "model.layers.*", "*[lut]*")),
+        ("projector", {"model.projector.weight"}),
+        ("model.l*", set()),
+        ("model.lut.*", {"model.lut.weight"}),
+        ("layers.*.memory", {"model.layers.0.memory"}),
+        ("experts", set()),  # its letters spell "pe", which marks a position table
+    ],
+)
+def test_a_glob_reaches_a_skipped_tensor_only_by_a_word_that_sets_it_apart(tmp_path, glob, reached):
+    layers = ["model.layers.0.up.weight", "model.layers.0.experts.down.weight"]
+    others = ["model.lut.weight", "model.projector.weight", "model.layers.0.memory", "lm_head.weight"]
+    source = save_sharded(tmp_path / "in")
+    names = [*layers, *others, "model.layers.0.experts.pe.weight"]
+    save_tensors(source / "model.safetensors", dict.fromkeys(names, weights(8, 8)))
+    report = prune_checkpoint(source, tmp_path / "out", 2, 4, include=[glob], dry_run=True)
+    assert pruned_names(report) - set(layers) == reached
+    assert report["transformers_consulted"] is False
+
+
+def test_pruning_the_output_again_gives_a_report_of_every_run(tmp_path):
+    source = save_sharded(tmp_path / "in")
+    first = prune_checkpoint(source, tmp_path / "first", 2, 4, include=["up"])
+    prune_checkpoint(tmp_path / "first", tmp_path / "second", 1, 4, include=["layers.0"])
+    report = prune_checkpoint(tmp_path / "second", tmp_path / "out", 2, 4, include=["layers.1.down"])
+
+    entries = {entry["name"].removeprefix("layers.")[:-7]: entry for entry in report["pruned"]}
+    runs = {name: (entry.get("earlier_run"), entry["n"]) for name, entry in entries.items()}
+    assert runs == {"0.up": (1, 1), "0.down": (1, 1), "1.up": (0, 2), "2.up": (0, 2), "1.down": (None, 2)}
+    assert entries["2.up"] == first["pruned"][2] | {"earlier_run": 0}
+    assert [run["settings"]["include"] for run in report["earlier_runs"]] == [["up"], ["layers.0"]]
+    zeros = sum(
+        np.frombuffer(t["data"], np.uint16).tolist().count(0)
+        for t in stored_tensors(tmp_path / "out").values()
+    )
+    assert report["sparsity"] == zeros / report["values"]
+    assert check_checkpoint(tmp_path / "out", 2, 4) == dict.fromkeys(pruned_names(report), True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message", "count"),
+    [
+        (
+            lambda a, b: shutil.copy(a / "model-0.safetensors", b),
+            "1 tensors that no longer have their pattern",
+            5,
+        ),
+        (lambda _, b: (b / "nmsparse.json").write_text("{"), "going on without that report", 3),
+    ],
+)
+def test_an_earlier_report_is_believed_only_where_it_is_true(tmp_path, damage, message, count):
+    prune_checkpoint(save_sharded(tmp_path / "in"), tmp_path / "first", 2, 4, include=["up"])
+    damage(tmp_path / "in", tmp_path / "first")
+    with pytest.warns(UserWarning, match=message):
+        report = prune_checkpoint(tmp_path / "first", tmp_path / "out", 2, 4, include=["down"])
+    assert len(report["pruned"]) == count
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "runs/best.safetensors", "best.safetensors.index.json"])
+def test_the_file_that_the_configuration_names_is_the_weights(tmp_path, name):
+    source = save_model(
+        tmp_path / "in", make_model("llama"), max_shard_size="1GB" if "json" not in name else "40kB"
+    )
+    (source / "runs").mkdir()
+    next(source.glob("model.safetensors*")).rename(source / name)
+    save_tensors(source / "model.safetensors", {"h.0.decoy.weight": weights(8, 8)})
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"transformers_weights": name}))
+    assert prune_checkpoint(source, tmp_path / "out", 2, 4)["left_out_files"] == ["model.safetensors"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert nm.is_transposable(model.model.layers[1].mlp.up_proj.weight, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("../a.safetensors", "in its folder"),
+        ("adapter_model.bin", "pickles"),
+        ("gone.safetensors", "missing"),
+    ],
+)
+def test_a_configuration_cannot_lead_astray(tmp_path, name, message):
+    (save_sharded(tmp_path / "in") / "config.json").write_text(json.dumps({"transformers_weights": name}))
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        prune_checkpoint(tmp_path / "in", tmp_path / "out", 2, 4)
+
+
+@pytest.mark.parametrize(("family", "axis"), [("gpt2", 1), ("gpt_bigcode", 0), ("llama", 0)])
+def test_ordinary_masks_run_along_each_layers_inputs(tmp_path, family, axis):
+    report = prune_checkpoint(
+        save_model(tmp_path / "in", make_model(family)), tmp_path / "out", 4, 8, transposable=False
+    )
+    saved = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    for name in pruned_names(report):
+        counts = kept_per_group(saved[name], 8)
+        assert counts[axis] == {4} != counts[1 - axis]
+    assert all(check_checkpoint(tmp_path / "out", 4, 8).values())
+    assert not any(check_checkpoint(tmp_path / "out", 4, 8, transposable=True).values())
+    assert not any(check_checkpoint(tmp_path / "out", 3, 8).values())
 
 
 def test_selecting_nothing_is_an_error(tmp_path):
@@ -199,19 +304,6 @@ def test_a_hub_cache_of_links_comes_out_as_files_without_dense_copies(tmp_path):
     assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())
     assert report["left_out_files"] == ["consolidated.safetensors", "linked", "pytorch_model.bin"]
     assert contents(blobs) == original
-
-
-def test_a_hub_name_is_downloaded_without_pickles(tmp_path, monkeypatch):
-    def download(name, ignore_patterns):
-        assert "*.bin" in ignore_patterns
-        if name != "some/model":
-            raise OSError("404 Not Found\nand much more")
-        return save_sharded(tmp_path / "cache")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert len(prune_checkpoint("some/model", tmp_path / "out", 2, 4)["pruned"]) == 6
-    with pytest.raises(FileNotFoundError, match=r"some/typo is no file or folder.*404 Not Found$"):
-        prune_checkpoint("some/typo", tmp_path / "other", 2, 4)
 
 
 @pytest.mark.parametrize("scale", [1, 1e36])

@@ -12,9 +12,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import distributed
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import nmsparse as nm
-from nmsparse.checkpoint import check_checkpoint, prune_checkpoint, rewrite
+from nmsparse.checkpoint import check_checkpoint, prune_checkpoint, writer
 from nmsparse.cli import main
 from tests.tiny_models import contents, save_sharded, save_tensors, weights
 
@@ -41,14 +42,16 @@ def prune(source, out, *flags):
     return main(["prune", str(source), str(out), "--pattern", "2:4", *flags])
 
 
-def prune_in_a_child(sabotage, *arguments):
+def run_in_a_child(sabotage, command):
     """The exit status of the command in a process of its own, which first calls `sabotage`."""
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: (sabotage(), sys.exit(prune(*arguments)))
-    )
+    child = multiprocessing.get_context("fork").Process(target=lambda: (sabotage(), sys.exit(command())))
     child.start()
     child.join()
     return child.exitcode
+
+
+def prune_in_a_child(sabotage, *arguments):
+    return run_in_a_child(sabotage, lambda: prune(*arguments))
 
 
 def signal_at(step, signal_number, events=("os.rename", "os.remove", "os.rmdir")):
@@ -153,6 +156,102 @@ def test_a_changed_source_is_another_job(source, out):
         prune_checkpoint(source, out, 2, 4)
 
 
+def flip_last_byte(path):
+    """Keeps the file's size and its modification time."""
+    stat, content = path.stat(), bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors.index.json", "model-2.safetensors", "a/b.txt"]
+)
+def test_any_changed_byte_of_a_finished_job_is_noticed(source, out, name):
+    (source / "a").mkdir()
+    (source / "a/b.txt").write_text("notes")
+    prune_checkpoint(source, out, 2, 4)
+    flip_last_byte(out / name)
+    with pytest.raises(FileExistsError, match=f"has changed since it was written .*{name}"):
+        prune_checkpoint(source, out, 2, 4)
+
+
+def test_a_completed_shard_that_was_zeroed_is_written_again(source, out, expected):
+    prune_in_a_child(signal_at(5, signal.SIGKILL, ["os.rename"]), source, out)
+    staged = out / "nmsparse-unfinished/0.shard"
+    staged.write_bytes(staged.read_bytes()[:-100] + bytes(100))
+    assert prune(source, out) == 0
+    assert contents(out) == expected
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda source: (source / "config.json").write_text("[]"),
+        lambda source: (source / "tokenizer.json").write_text("{}"),
+        lambda source: (source / "config.json").unlink(),
+        lambda source: swap_in_other_weights(source / "model-0.safetensors"),
+    ],
+    ids=["edited", "added", "removed", "other weights with the same time"],
+)
+def test_a_job_depends_on_every_file_that_it_reads_or_copies(source, out, is_interrupted, edit):
+    if is_interrupted:
+        prune_in_a_child(signal_at(5, signal.SIGKILL, ["os.rename"]), source, out)
+    else:
+        prune_checkpoint(source, out, 2, 4)
+    edit(source)
+    with pytest.raises(FileExistsError, match="another source"):
+        prune_checkpoint(source, out, 2, 4)
+
+
+def swap_in_other_weights(path):
+    stat = path.stat()
+    save_tensors(path, {name: -w for name, w in safetensors.numpy.load_file(path).items()})
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", ["model-0.safetensors", "model-2.safetensors", "config.json"])
+@pytest.mark.parametrize("at", [3, 6])
+def test_a_source_that_changes_during_a_run_is_never_published(source, out, expected, name, at):
+    with pytest.raises(ValueError, match=f"{name} changed while the job was reading"):
+        prune_checkpoint(
+            source, out, 2, 4, progress=lambda done, _: done == at and flip_last_byte(source / name)
+        )
+    assert [path.name for path in out.iterdir()] == ["nmsparse-unfinished"]
+    flip_last_byte(source / name)  # as it was, so nothing that was made from the other may be kept
+    prune_checkpoint(source, out, 2, 4)
+    assert contents(out) == expected
+
+
+def test_a_destination_that_holds_no_work_is_free_for_another_job(source, out):
+    assert prune_in_a_child(signal_at(1, signal.SIGKILL, ["os.rename"]), source, out) == -signal.SIGKILL
+    assert (out / "nmsparse-unfinished/job.json").exists()
+    assert prune_checkpoint(source, out, 4, 8)["settings"]["m"] == 8
+
+
+@pytest.mark.parametrize("command", ["prune --pattern 2:4 --packed", "pack", "unpack"])
+def test_a_kill_at_any_step_of_packing_or_unpacking_loses_nothing(tmp_path, command):
+    verb, *flags = command.split()
+    source = save_sharded(tmp_path / "in", 2)
+    if verb != "prune":
+        prune_checkpoint(source, source := tmp_path / "pruned", 2, 4, packed=verb == "unpack")
+    assert main([verb, str(source), str(tmp_path / "expected"), *flags]) == 0
+    expected = contents(tmp_path / "expected")
+    for step in itertools.count():
+        out = tmp_path / f"out{step}"
+        line = [verb, str(source), str(out), *flags]
+        if run_in_a_child(signal_at(step, signal.SIGKILL, ["os.rename"]), lambda line=line: main(line)) == 0:
+            break
+        if (out / "config.json").exists():
+            assert (
+                contents(out).items() >= {k: v for k, v in expected.items() if k != "nmsparse.json"}.items()
+            )
+        assert main(line) == 0
+        assert contents(out) == expected
+    assert step > 10
+
+
 def test_force_replaces_the_model_and_nothing_else(source, out, expected):
     out.mkdir()
     for name in ("thesis.txt", "other.safetensors", "config.json", "model.safetensors"):
@@ -226,7 +325,7 @@ def test_two_runs_cannot_share_a_destination(source, out, expected, capsys):
 
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_a_mask_that_holds_one_way_only_is_caught_in_the_saved_file(source, out, monkeypatch, axis):
-    monkeypatch.setattr(rewrite, "transposable_mask", lambda w, n, m, **_: nm.nm_mask(w, n, m, axis=axis))
+    monkeypatch.setattr(writer, "mask_solver", lambda n, m, *_: lambda w: nm.nm_mask(w, n, m, axis=axis))
     with pytest.raises(ValueError, match="is not transposable 2:4"):
         prune_checkpoint(source, out, 2, 4)
     assert not out.exists()

@@ -69,6 +69,59 @@ def test_prune_then_check(run):
     assert run("check out --pattern 2:4")[0] == 1
 
 
+def test_pack_check_and_unpack_tell_the_sizes_and_what_stays_dense(run):
+    assert "after (1.00x); --packed stores only" in run("prune in dense --pattern 8:16")[1]
+    for line in "prune in packed --pattern 8:16 --packed", "pack dense repacked":
+        status, output = run(line)
+        assert status == 0
+        assert re.search(r"size +50\.\d kB before, 29\.\d kB after \(0\.5\dx\)\n", output)
+        assert "import nmsparse.transformers" in output
+    assert run("check packed --pattern 8:16") == (0, "OK: all 6 tensors are transposable 8:16\n")
+    assert "before, 50." in run("unpack packed unpacked")[1]
+    output = run("prune in full --pattern 4:4 --packed --include layers.0")[1]
+    assert re.search(r"stored dense +2: its packed shape is its dense one.*layers\.0\.up\.weight", output)
+    assert "matrix, packed" in run("prune in other --pattern 2:4 --packed --dry-run")[1]
+
+
+def test_ordinary_masks_are_called_so(run):
+    assert (
+        "to ordinary 2:4 by magnitude"
+        in run("prune in out --pattern 2:4 --ordinary --packed --plot p.png")[1]
+    )
+    assert run("check out --pattern 2:4") == (0, "OK: all 6 tensors are ordinary 2:4\n")
+    assert "FAILED: 6 of 6 tensors are not ordinary 2:4" in run("check in --pattern 2:4 --ordinary")[1]
+
+
+def test_a_second_run_is_summarised_apart_from_the_first(run):
+    run("prune in first --pattern 2:4 --include up")
+    output = run("prune first out --pattern 2:4 --include layers.0.down --plot p.png")[1]
+    assert re.search(r"Pruned 1 tensors(.|\n)*pruned before +3 more tensors", output)
+
+
+INTERRUPTED_IMPORT = """
+import runpy, signal, sys
+
+class Interrupt:
+    def find_spec(name, *_):
+        if name == "numpy":
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                raise {}
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Interrupt)
+runpy.run_module("nmsparse", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("error", ["", "ImportError('as a compiled module does')"])
+def test_ctrl_c_during_the_first_imports(error):
+    command = [sys.executable, "-c", INTERRUPTED_IMPORT.format(error), "check", "x", "--pattern=2:4"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (130, "interrupted: stopped by Ctrl-C\n")
+
+
 @pytest.mark.parametrize("pattern", ["2/4", " 2 : 4", "2 of 4", "２：４"])
 def test_plain_patterns_are_understood(run, pattern):
     assert "transposable 2:4" in run("prune in out --pattern", pattern)[1]
@@ -101,6 +154,7 @@ def test_a_dry_run_lists_each_tensor_and_writes_nothing(run, tmp_path):
         ("in out --method alps", "needs calibration text"),
         ("in out --windows 3", "need calibration text"),
         ("in out --method magnitude --calibration t.txt", "uses no calibration text"),
+        ("in out --revision main", "a revision is for a hub name"),
         ("in out --include mpl", "'mpl' matches no tensor"),
         ("in out --eval t.txt", "not a causal language model"),
         ("in out --plot p.doc", "must end in"),
@@ -147,7 +201,7 @@ def test_eval_prints_the_perplexity_of_the_saved_models(run, tmp_path):
 @pytest.mark.parametrize(
     ("modules", "flags", "extra"),
     [
-        (["torch", "transformers", "matplotlib", "distributed", "scipy.optimize"], [], None),
+        (["torch", "transformers", "matplotlib", "distributed", "scipy.optimize"], ["--packed"], None),
         (["safetensors"], [], "cli"),
         (["rich", "safetensors"], [], "cli"),
         (["torch"], ["--calibration", "t.txt"], "llm"),

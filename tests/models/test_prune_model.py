@@ -1,13 +1,15 @@
 import copy
+import resource
 
+import peft
+import psutil
 import pytest
 import torch
 import transformers
 
 import nmsparse as nm
-from nmsparse._models import causal_lm
-from nmsparse._models.replay import find_blocks
-from nmsparse._models.windows import calibration_windows, evaluation_windows
+from nmsparse._models import causal_lm, in_place, memory
+from nmsparse._models.runner import Runner, find_blocks
 from tests.tiny_models import kept_per_group, make_model, make_text, make_tokenizer
 
 TEXT, TOKENIZER = make_text(2600), make_tokenizer()
@@ -66,7 +68,7 @@ def test_perplexity_equals_the_models_own_loss(family):
     model = make_model(family, **FAMILIES[family]).eval()
     logits = model(WINDOWS).logits[:, :-1]
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), WINDOWS[:, 1:].flatten())
-    assert causal_lm.perplexity(model, WINDOWS, CPU) == pytest.approx(float(loss.exp()), rel=1e-4)
+    assert causal_lm.perplexity(Runner(model, CPU), WINDOWS) == pytest.approx(float(loss.exp()), rel=1e-4)
 
 
 @pytest.mark.gpu
@@ -82,7 +84,7 @@ def test_the_gpu_prunes_as_well_and_leaves_the_model_where_it_is(method):
 
 def test_layers_with_one_input_share_one_gram(monkeypatch):
     shapes = []
-    monkeypatch.setattr("nmsparse._models.in_place.prune_layer", lambda w, **_: shapes.append(w.shape) or w)
+    monkeypatch.setattr(in_place, "prune_with_mask", lambda w, **_: shapes.append(w.shape) or (w, w != 0))
     prune(make_model("llama", num_hidden_layers=1))
     assert shapes == [(32 + 16 + 16, 32), (32, 32), (48 + 48, 32), (32, 48)]
 
@@ -133,6 +135,7 @@ def test_a_model_that_works_between_its_blocks_is_refused():
     ("options", "message"),
     [
         ({"windows": 100}, "has 2,600 tokens, but 100 windows of 32 need 3,200"),
+        ({"windows": 1_000_000}, "takes at most 16,777,216"),
         ({"windows": 0}, "at least 1"),
         ({"window_length": 33}, "context of 32"),
         ({"include": ["lm_head"]}, "no layer is selected"),
@@ -151,18 +154,78 @@ def test_an_encoder_decoder_is_refused():
         prune(make_model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=32))
 
 
-def test_wide_models_get_more_windows_by_default():
-    assert calibration_windows(make_model("llama").config, TOKENIZER, TEXT, None, None).shape == (32, 32)
-    with pytest.raises(ValueError, match="160 windows of 256"):
-        calibration_windows(transformers.LlamaConfig(hidden_size=4096), TOKENIZER, TEXT, None, None)
+def test_ordinary_masks_need_no_even_number_of_outputs():
+    model = make_model("llama", intermediate_size=36)
+    with pytest.warns(UserWarning, match=r"left dense: [^,]*0.mlp.down_proj.weight \(36 inputs[^,]*,[^,]*$"):
+        errors = prune(model, transposable=False)
+    assert "model.layers.0.mlp.up_proj.weight" in errors
+    assert set((model.model.layers[0].mlp.up_proj.weight != 0).reshape(-1, 8).sum(1).tolist()) == {4}
 
 
-def test_tokens_longer_than_guessed_are_found():
-    windows = calibration_windows(transformers.LlamaConfig(), TOKENIZER, TEXT.replace(" ", " " * 30), 80, 32)
-    assert windows.equal(WINDOWS)
+def test_an_adapter_is_not_pruned():
+    config = peft.LoraConfig(r=8, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(make_model("llama", num_hidden_layers=1), config)
+    assert len(prune(model, method="wanda")) == 7
+    assert all(weight.all() for name, weight in model.named_parameters() if "lora" in name)
 
 
-def test_a_short_evaluation_text_is_one_window():
-    assert evaluation_windows(transformers.LlamaConfig(), TOKENIZER, "w1 w2 w3").tolist() == [[2, 3, 4]]
-    with pytest.raises(ValueError, match="at least 2"):
-        evaluation_windows(transformers.LlamaConfig(), TOKENIZER, "w1")
+def looped_model():
+    return make_model("hrm_text", num_layers_per_stack=1, H_cycles=1, L_cycles=2).eval()
+
+
+def model_with_a_side_channel():
+    """Each block also gets the output of the block before it, through the model's own forward."""
+    model, earlier = make_model("llama"), []
+    first, second = model.model.layers
+    first.mlp.register_forward_hook(lambda _, __, output: earlier.append(output))
+    second.mlp.register_forward_hook(lambda _, __, output: output + len(earlier) * earlier[-1])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "habit"),
+    [(looped_model, "runs its blocks more than once"), (model_with_a_side_channel, "more than the hidden")],
+)
+def test_a_replay_that_differs_from_the_models_own_forward_is_refused(make, habit):
+    model = make()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=habit):
+        prune(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make", [looped_model, lambda: make_model("mixtral", output_router_logits=True).eval()]
+)
+@torch.no_grad()
+def test_perplexity_needs_no_replay(make):
+    model, windows = make(), WINDOWS[:4]
+    logits = model(windows, use_cache=False).logits[:, :-1]
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    assert causal_lm.perplexity(Runner(model, CPU), windows) == pytest.approx(float(loss.exp()), rel=1e-4)
+
+
+def test_a_tokenizer_larger_than_the_embedding_is_named():
+    with pytest.raises(ValueError, match="gave token 63, but the model knows only 48 tokens"):
+        prune(make_model("llama", vocab_size=48))
+
+
+def test_too_little_memory_is_one_line_before_or_during_the_work(monkeypatch):
+    model = make_model("llama")
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "free_memory", lambda _: 80 * 32 * 32 * 4 - 1)
+        with pytest.raises(MemoryError, match=r"^calibration needs at least .* is free; use fewer"):
+            prune(model)
+    model.model.layers[1].register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(MemoryError, match=r"^calibration needs at least .* ran out; use fewer[^\n]*$"):
+        prune(model)
+
+
+def test_a_cap_on_the_address_space_counts_as_the_limit():
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, limits[1]))
+    try:
+        free = memory.free_memory(CPU)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert 2**27 < free <= 2**28 + 2**24

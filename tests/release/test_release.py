@@ -84,9 +84,11 @@ def test_a_finished_job_is_recognised_and_verified(tmp_path, monkeypatch, job):
     before = contents(Path(job))
     assert prune_checkpoint("source", job, 4, 8, **JOBS[job]) == report
     assert contents(Path(job)) == before
-    shutil.copy(shards[0], job)
-    with pytest.raises(FileExistsError, match="has changed since it was written"):
-        prune_checkpoint("source", job, 4, 8, **JOBS[job])
+    for name, content in (shards[0].name, shards[0].read_bytes()), ("config.json", b"{}"):
+        Path(job, name).write_bytes(content)
+        with pytest.raises(FileExistsError, match="has changed since it was written"):
+            prune_checkpoint("source", job, 4, 8, **JOBS[job])
+        Path(job, name).write_bytes(before[name])
 
 
 def from_state_dict():
