@@ -5,11 +5,12 @@ from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import is_cupy_array, is_jax_array, is_torch_array
+from array_api_compat import is_cupy_array, is_jax_array
 
 from . import cuda, dlpack, tensors
 from .devices import HOST, NUMPY_LIKE, common_device
 from .dtypes import Array
+from .tensors import is_tensor
 
 
 def borrow(**named: Array) -> "Call":
@@ -55,7 +56,7 @@ class Call:
         """Return a fresh array from ``xp`` as the type of the call's first argument."""
         if result is None or type(result) is type(self.like):
             return result
-        if is_torch_array(self.like):
+        if is_tensor(type(self.like)):
             return self._give_to_torch(result)
         return self._give_to_jax(result) if is_jax_array(self.like) else result
 
@@ -79,7 +80,7 @@ class CudaCall(Call):
         self._named, self._device = named, device
         self._has_tensors = self._has_cupy = self._has_others = False
         for value in named.values():
-            if is_torch_array(value):
+            if is_tensor(type(value)):
                 self._has_tensors = True
             elif is_cupy_array(value):
                 self._has_cupy = True
@@ -119,7 +120,7 @@ class CudaCall(Call):
         return array
 
     def _view(self, name: str, value: Array) -> Array:
-        if self._has_tensors and is_torch_array(value):
+        if self._has_tensors and is_tensor(type(value)):
             return tensors.view_on_gpu(self.xp, name, value, self._device)
         return value if value is None or is_cupy_array(value) else dlpack.view_on_gpu(self.xp, name, value)
 
@@ -137,7 +138,7 @@ class CudaCall(Call):
 
 
 def _prepare_output(out: Array) -> None:
-    if is_torch_array(out):
+    if is_tensor(type(out)):
         tensors.prepare_output(out)
     elif is_jax_array(out) or isinstance(out, list | tuple):
         raise TypeError(
@@ -148,7 +149,7 @@ def _prepare_output(out: Array) -> None:
 def _view_on_host(name: str, value: Array) -> Array:
     if value is None or (type(value) is np.ndarray and value.dtype.isnative):
         return value
-    if is_torch_array(value):
+    if is_tensor(type(value)):
         return tensors.view_on_host(name, value)
     if not isinstance(value, NUMPY_LIKE):
         return dlpack.view_on_host(name, value)

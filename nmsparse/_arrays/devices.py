@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 
 import numpy as np
-from array_api_compat import is_cupy_array, is_jax_array, is_torch_array
+from array_api_compat import is_cupy_array, is_jax_array
 
 from . import dlpack, tensors
 from .dtypes import Array
@@ -20,11 +20,11 @@ _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 
 def device_of(name: str, value: Array) -> int:
     """The number of an array's CUDA device, or ``HOST``."""
-    if isinstance(value, np.ndarray):
+    kind = type(value)
+    if kind is np.ndarray:
         return HOST
-    if is_torch_array(value):
-        tensors.check_readable(name, value)
-        return HOST if value.is_cpu else value.get_device()
+    if tensors.is_tensor(kind):
+        return HOST if tensors.is_on_host(name, value) else value.get_device()
     if is_cupy_array(value):
         return value.data.device_id
     if isinstance(value, NUMPY_LIKE):
@@ -37,12 +37,12 @@ def device_of(name: str, value: Array) -> int:
             f"got {type(value).__name__}"
         )
     with dlpack.explained(name):
-        kind, index = value.__dlpack_device__()
-    if kind in (_CPU, _CUDA_HOST):
+        place, index = value.__dlpack_device__()
+    if place in (_CPU, _CUDA_HOST):
         return HOST
-    if kind in (_CUDA, _CUDA_MANAGED):
+    if place in (_CUDA, _CUDA_MANAGED):
         return int(index)
-    raise ValueError(f"{name} is on DLPack device type {int(kind)}; move it to the CPU or a CUDA device")
+    raise ValueError(f"{name} is on DLPack device type {int(place)}; move it to the CPU or a CUDA device")
 
 
 def common_device(named: Mapping[str, Array]) -> int:

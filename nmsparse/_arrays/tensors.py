@@ -7,6 +7,7 @@ DLPack costs several times as much, and hands out a null pointer for a tensor th
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -32,14 +33,26 @@ class _HostMemory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
     __slots__ = ("storage",)
 
 
-def check_readable(name: str, tensor: Array) -> None:
-    """Refuse a tensor whose class or device keeps its values somewhere that kernels cannot read."""
-    if _is_stand_in(type(tensor)):  # type: ignore[arg-type]
+def _is_tensor(kind: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(kind, torch.Tensor)
+
+
+is_tensor: Callable[[type], bool] = functools.lru_cache(maxsize=256)(_is_tensor)
+"""Whether a type is a tensor's. A remembered answer costs no Python frame."""
+
+
+def is_on_host(name: str, tensor: Array) -> bool:
+    """False for a CUDA device. A class or a device that keeps the values anywhere else is refused."""
+    if _is_stand_in(tensor.__class__):
         raise _no_plain_memory(name, f"is a {type(tensor).__name__}")
-    if not (tensor.is_cpu or tensor.is_cuda):
-        if tensor.is_meta:
-            raise _no_plain_memory(name, "is on the device meta")
-        raise ValueError(f"{name} is on the device {tensor.device}; move it to the CPU or a CUDA device")
+    if tensor.is_cpu:
+        return True
+    if tensor.is_cuda:
+        return False
+    if tensor.is_meta:
+        raise _no_plain_memory(name, "is on the device meta")
+    raise ValueError(f"{name} is on the device {tensor.device}; move it to the CPU or a CUDA device")
 
 
 def prepare_output(out: Array) -> None:
