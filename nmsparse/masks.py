@@ -145,7 +145,7 @@ def nm_mask(
             raise ValueError(f"axis={axis} is not an axis of w, which has shape {w.shape}")
         axis %= w.ndim
         check_divisible(w.shape, [axis], m, pad)
-        mask = call.xp.empty(w.shape, bool)
+        mask = call.empty(w.shape, bool)
         if mask.size:
             shape = math.prod(w.shape[:axis]), w.shape[axis], -1
             found = _backends.select(call.on_gpu).nm_mask(
@@ -170,7 +170,7 @@ def apply_mask(w: Array, mask: Array) -> Array:
             raise ValueError(
                 f"mask has shape {mask.shape}, which does not broadcast to w's {w.shape}"
             ) from None
-        out = call.xp.empty(w.shape, w.dtype)
+        out = call.empty(w.shape, w.dtype)
         if out.size:
             _backends.select(call.on_gpu).apply_mask(_as_matrices(w), _as_matrices(mask), _as_matrices(out))
         return call.give(out)
@@ -205,7 +205,7 @@ def _solve_blocks(
         if w.ndim < 2:
             raise ValueError(f"w needs at least two axes, got shape {w.shape}; nm_mask handles a single one")
         check_divisible(w.shape, [-2, -1], m, pad)
-        out = call.xp.empty(w.shape, np.float32 if is_plan else bool)
+        out = call.empty(w.shape, np.float32 if is_plan else bool)
         if out.size:
             backend, matrices = _backends.select(call.on_gpu), _as_matrices(w)
             if n == m and not is_plan:  # Everything is kept, so the solvers can assume a cell to drop.

@@ -1,6 +1,7 @@
 """Numba kernels for host memory. ``_backends.Backend`` is their interface."""
 
-from .ks.product import ks_matmul, ks_matmul_grad
+from .ks.gradient import ks_matmul_grad
+from .ks.product import ks_matmul
 from .masks.exact import exact_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from .. import _arrays
 from .._arrays import Array
+from .._products import linear_operator
 from .patterns import Pattern, check_chain, matrix_shape
 from .product import differentiate, multiply
 
@@ -104,25 +103,12 @@ class KSChain:
         """
         with _arrays.borrow(**self._named()) as call:
             xp, factors = call.xp, call.arrays
-        if call.on_gpu:
-            from cupyx.scipy.sparse.linalg import LinearOperator
-        else:
-            from scipy.sparse.linalg import LinearOperator
-        dtype = np.dtype(np.float64 if factors[0].dtype == np.float64 else np.float32)
 
-        def product(x: Array, transposed: bool = False) -> Array:
-            if x.dtype.kind == "c":
-                return product(x.real, transposed) + 1j * product(x.imag, transposed)
-            common = np.promote_types(dtype, x.dtype)
-            chain = KSChain([w.astype(common, copy=False) for w in factors])
-            return (chain.T if transposed else chain) @ xp.asarray(x, dtype=common)
+        def product(x: Array, transposed: bool) -> Array:
+            chain = KSChain([w.astype(x.dtype, copy=False) for w in factors])
+            return (chain.T if transposed else chain) @ x
 
-        def adjoint(x: Array) -> Array:
-            return product(x, transposed=True)
-
-        return LinearOperator(
-            self.shape, matvec=product, rmatvec=adjoint, matmat=product, rmatmat=adjoint, dtype=dtype
-        )
+        return linear_operator(self.shape, factors[0].dtype, xp, product)
 
     def _named(self) -> dict[str, Array]:
         return {f"factors[{i}]": w for i, w in enumerate(self.factors)}

@@ -1,12 +1,12 @@
 """The product of a Kronecker-sparse matrix with a batch of vectors, and its gradients."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 
 from .. import _arrays, _backends
 from .._arrays import Array
-from .patterns import check_ks_pattern, matrix_shape
+from .._products import check_like_result, product_shape
+from .patterns import Pattern, check_chain, check_ks_pattern, matrix_shape
 
 
 def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None) -> Array:
@@ -54,11 +54,11 @@ def multiply(x: Array, factors: Mapping[str, Array], batch_last: bool, out: Arra
     """Apply a chain of named factors, leftmost first."""
     with _arrays.borrow(x=x, out=out, **factors) as call:
         x, target, *weights = call.arrays
-        shape = result_shape(x, dict(zip(factors, weights, strict=True)), batch_last)
+        shape = _result_shape(x, factors, weights, batch_last)
         if out is None:
-            target = call.xp.empty(shape, x.dtype)
+            target = call.empty(shape, x.dtype)
         else:
-            _check_like_result("out", target, shape, x.dtype)
+            check_like_result("out", target, shape, x.dtype)
             _arrays.check_writable(target, {"x": x, **dict(zip(factors, weights, strict=True))})
         if target.size:
             y = _as_matrix(target, batch_last)
@@ -79,10 +79,8 @@ def differentiate(
     """The gradients of :func:`multiply` for the input and for each factor."""
     with _arrays.borrow(x=x, dy=dy, **factors) as call:
         x, dy, *weights = call.arrays
-        _check_like_result(
-            "dy", dy, result_shape(x, dict(zip(factors, weights, strict=True)), batch_last), x.dtype
-        )
-        allocate = call.xp.empty if x.size else call.xp.zeros
+        check_like_result("dy", dy, _result_shape(x, factors, weights, batch_last), x.dtype)
+        allocate = call.empty if x.size else call.xp.zeros
         dx = allocate(x.shape, x.dtype) if need_dx else None
         dws = [
             allocate(w.shape, w.dtype) if need else None for w, need in zip(weights, need_dws, strict=True)
@@ -95,32 +93,34 @@ def differentiate(
         return call.give(dx), [call.give(dw) for dw in dws]
 
 
-def _as_matrix(array: Array, batch_last: bool) -> Array:
-    return array.reshape((array.shape[0], -1) if batch_last else (-1, array.shape[-1]))
-
-
 def result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
     """Check the operands of a product, which need only a dtype and a shape, and give its shape."""
+    return _result_shape(x, factors, list(factors.values()), batch_last)
+
+
+def _result_shape(x: Array, names: Iterable[str], weights: list[Array], batch_last: bool) -> tuple[int, ...]:
     _arrays.check_dtype("x", x, _arrays.FLOATS)
-    for name, w in factors.items():
-        _arrays.check_dtype(name, w, _arrays.FLOATS)
-        if w.dtype != x.dtype:
+    for name, w in zip(names, weights):  # noqa: B905 (strict=True costs as much as the checks)
+        if w is None or w.dtype != x.dtype:
+            _arrays.check_dtype(name, w, _arrays.FLOATS)
             raise TypeError(
                 f"x has dtype {x.dtype} but {name} has {w.dtype}; convert one to the other's dtype"
             )
         if w.ndim != 4 or not w.size:
             check_ks_pattern(name, w.shape)
-    patterns = [w.shape for w in factors.values()]
-    rows, columns = matrix_shape(patterns)
-    if batch_last and x.ndim in (1, 2) and x.shape[0] == columns:
-        return rows, *x.shape[1:]
-    if not batch_last and x.ndim and x.shape[-1] == columns:
-        return *x.shape[:-1], rows
-    expected = f"({columns}, batch) with batch_last=True" if batch_last else f"(..., {columns})"
-    raise ValueError(f"x has shape {x.shape}, but pattern {patterns[-1]} needs {expected}")
+    matrix, about = _check_patterns(*[w.shape for w in weights])
+    return product_shape(x, matrix, batch_last, about)
 
 
-def _check_like_result(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    _arrays.check_dtype(name, array, [dtype])
-    if array.shape != shape:
-        raise ValueError(f"{name} has shape {array.shape}, but the product has shape {shape}")
+@functools.lru_cache(maxsize=256)
+def _check_patterns(*patterns: Pattern) -> tuple[tuple[int, int], str]:
+    """The matrix's shape, and what an error calls it. A tensor can change its shape inside a chain."""
+    if len(patterns) > 1:
+        check_chain("factors", patterns)
+    return matrix_shape(patterns), f"pattern {patterns[-1]}"
+
+
+def _as_matrix(array: Array, batch_last: bool) -> Array:
+    if array.ndim == 2:
+        return array
+    return array.reshape((array.shape[0], -1) if batch_last else (-1, array.shape[-1]))

@@ -3,13 +3,14 @@
 import argparse
 from functools import partial
 
-from tests.benchmarks import kronecker, masks, tiles
+from tests.benchmarks import calls, kronecker, masks, tiles
 from tests.benchmarks.harness import Bench
 
 SUITES = {
     "masks": masks.run_cpu,
     "quality": masks.run_quality,
     "kronecker": kronecker.run_cpu,
+    "calls": calls.run,
     "gpu-masks": masks.run_gpu,
     "gpu-kronecker": kronecker.run_gpu,
     "gpu-sample": partial(kronecker.run_grid, sample=True),

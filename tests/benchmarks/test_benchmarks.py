@@ -23,6 +23,13 @@ def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
     assert any("met" in row for row in rows)
 
 
+def test_the_table_of_calls_has_ratios_and_targets(tmp_path):
+    main(["calls", "--tiny", f"--json={tmp_path / 'rows.json'}"])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert any(row.get("ratio", 0) > 0 for row in rows)
+    assert any("met" in row for row in rows)
+
+
 @pytest.mark.parametrize(
     ("suite", "name", "wrong"),
     [

@@ -17,6 +17,7 @@ import pytest
 
 import nmsparse as nm
 from nmsparse._cpu import records, threads
+from nmsparse._cpu.ks import gradient, product, sections
 from tests.kronecker.ks_cases import Case, expected
 from tests.masks.mask_cases import weights
 
@@ -135,6 +136,42 @@ def test_no_copy_of_the_input_is_made(monkeypatch):
         lambda: chain.grad(x, x)[:1],
     ):
         assert peak_beyond_results(call) < x.nbytes / 8
+
+
+def test_a_long_butterfly_takes_memory_in_proportion_and_frees_it():
+    chain = nm.KSChain([np.full(pattern, 0.5, "f4") for pattern in nm.butterfly_patterns(2**18)])
+    x, weight_bytes = np.ones((1, 2**18), "f4"), sum(w.nbytes for w in chain.factors)
+    CHAIN.grad(W[:1], CHAIN.apply(W[:64])[:1])  # Compiles.
+    tracemalloc.start()
+    try:
+        assert (chain.grad(x, chain.apply(x))[0] == 1).all()
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * weight_bytes
+    assert kept < weight_bytes / 4
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    monkeypatch.setattr(sections, "MAX_TILE_BYTES", 0)
+    monkeypatch.setattr(sections, "TILE_BYTES", 4096)
+    for module, choose in (product, "_choose_product"), (gradient, "_choose_gradient"):
+        monkeypatch.setattr(module, choose, getattr(module, choose).__wrapped__)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("batch", "batch_last"), [(1, False), (70, False), (70, True)])
+def test_a_chain_in_halves_and_interleaved_sets(little_memory, batch, batch_last, dtype):
+    patterns = (1, 3, 2, 48), (2, 2, 2, 24), (4, 4, 3, 6), (12, 6, 5, 1)
+    assert sections.needs_halving(patterns[::-1], 4, batch_last)
+    x, factors, dy = Case(patterns, np.dtype(dtype), batch, batch_last).arrays()
+    chain, (y, dx, dws) = nm.KSChain(factors), expected(x, factors, dy, batch_last)
+    assert (chain.apply(x, batch_last=batch_last) == y.astype(dtype)).all()
+    for needs in [True] * 5, [False, True, *[False] * 3], [*[False] * 4, True], [True, True, *[False] * 3]:
+        found_dx, found_dws = chain.grad(x, dy, batch_last=batch_last, need_dx=needs[0], need_dw=needs[1:])
+        for need, found, wanted in zip(needs, [found_dx, *found_dws], [dx, *dws], strict=True):
+            assert (found == wanted.astype(dtype)).all() if need else found is None
 
 
 def run_python(code, **environment):

@@ -229,3 +229,11 @@ X, W = np.ones((3, 4)), np.ones((1, 2, 2, 2))
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_factor_that_changed_its_shape_in_place_is_refused():
+    factors = [np.ones((1, 2, 2, 2)), np.ones((2, 2, 2, 1))]
+    chain = nm.KSChain(factors)
+    factors[0].resize((1, 2, 8, 2), refcheck=False)
+    with pytest.raises(ValueError, match=r"factors\[0\].* has 16 columns"):
+        chain.apply(np.ones(4))

@@ -1,61 +1,85 @@
 """Kronecker-sparse chains: a tile of the batch runs through every factor while it is in cache.
 
-A kernel gets its arguments as one row of integers: the plan, then each batch of vectors, then each factor.
+A kernel gets a *description*, which follows from shapes and strides and is cached: a :class:`Tiling`, then
+its batches of vectors, then its factors. Each call adds their addresses in that order, 0 for a missing one.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64, uint32
 
 from ..formats import format_of
 from ..jit import inline, kernel
+from ..records import as_row, read_record
 from ..simd import clear, local, pointer
 from .factors import Factor, add_weight_gradient, apply_block_diagonal, apply_factor, apply_to_vector
 from .lookahead import CURSOR_FIELDS, CURSORS
-from .sections import SLOT_OVERHANG, Plan
+from .sections import SLOT_OVERHANG, Tiling
 from .tiles import Vectors, load_tile, look_ahead, store_tile
 
-_PLAN_FIELDS, _VECTOR_FIELDS, _FACTOR_FIELDS = 7, 6, 11
+_TILING_FIELDS, _VECTOR_FIELDS = len(Tiling._fields), len(Vectors._fields)
+# The batches of vectors: the input, then the product or its gradient, then the input's gradient.
+_X, _Y, _DY, _DX = 0, 1, 1, 2
 
 
-def pack_arguments(
-    plan: Plan, arrays: Sequence[np.ndarray | None], weights: Sequence[np.ndarray | None]
-) -> np.ndarray:
-    """Describe (batch, features) arrays and factors to a kernel; a missing one has address 0."""
-    assert arrays[0] is not None
-    fields = [len(arrays[0]), plan.sets, plan.columns, plan.pitch, plan.rows, len(plan.patterns), plan.steps]
-    for array in arrays:
-        if array is None:
-            fields += [0] * _VECTOR_FIELDS
-        else:
-            features = array.shape[1] // (plan.ranges * plan.sets)
-            fields += array.ctypes.data, format_of(array.dtype), array.itemsize, features, *array.strides
-    for w in weights:
-        if w is None:
-            fields += [0] * _FACTOR_FIELDS
-        else:
-            (a, b, c, d), (i, j, k, l) = w.shape, [stride // w.itemsize for stride in w.strides]
-            a, d = a // plan.ranges, d // plan.sets
-            fields += w.ctypes.data, a * i, l, a, b, c, d, i, j, k, l * plan.sets
-    return np.array(fields, np.int64)
+class Layout(NamedTuple):
+    """All of an array but its address."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def describe(tiling: Tiling, batches: Sequence[Layout], factors: Sequence[Layout]) -> np.ndarray:
+    """The description of (batch, features) arrays and of factors. Sizes are those of one section."""
+    records: list[tuple[int, ...]] = [tiling]
+    for dtype, (batch, features), strides in batches:
+        features //= tiling.ranges * tiling.sets
+        records.append(Vectors(0, format_of(dtype), dtype.itemsize, batch, features, *strides))
+    for dtype, (a, b, c, d), strides in factors:
+        steps = (stride // dtype.itemsize for stride in strides)
+        records.append(Factor(a // tiling.ranges, b, c, d // tiling.sets, *steps))
+    return as_row(*records)
+
+
+class _Operands(NamedTuple):
+    """Where a kernel finds the records and the addresses of its arrays."""
+
+    sets: int
+    batches: Any
+    batch_addresses: Any
+    factors: Any
+    factor_addresses: Any
 
 
 @inline
-def _vectors(at: Any, section: int, sets: int, first: int, count: int) -> Vectors:
+def _open(description: Any, addresses: Any, batches: int) -> tuple[Tiling, _Operands]:
+    row, places = pointer(description, int64), pointer(addresses, int64)
+    tiling, vectors = read_record(Tiling, row, 0), row + _TILING_FIELDS
+    return tiling, _Operands(
+        tiling.sets, vectors, places, vectors + batches * _VECTOR_FIELDS, places + batches
+    )
+
+
+@inline
+def _vectors(operands: _Operands, index: int, section: int, first: int, count: int) -> Vectors:
     """One section of ``count`` vectors from ``first`` on."""
-    features, vector_stride, feature_stride = at[3], at[4], at[5]
-    offset = first * vector_stride + (section // sets * features * sets + section % sets) * feature_stride
-    return Vectors(at[0] + offset, at[1], at[2], count, features, vector_stride, feature_stride * sets)
+    whole, sets = read_record(Vectors, operands.batches, index), operands.sets
+    _, format, itemsize, _, features, vector_stride, feature_stride = whole
+    feature = section // sets * features * sets + section % sets
+    address = operands.batch_addresses[index] + first * vector_stride + feature * feature_stride
+    return Vectors(address, format, itemsize, count, features, vector_stride, feature_stride * sets)
 
 
 @inline
-def _factor(table: Any, index: int, section: int, sets: int, real: Any) -> tuple[Any, Factor]:
+def _factor(operands: _Operands, index: int, section: int, real: Any) -> tuple[Any, Factor]:
     """One section of a factor: its first weight and its shape."""
-    at = table + index * _FACTOR_FIELDS
-    weights = pointer(at[0], real) + (section // sets * at[1] + section % sets * at[2])
-    return weights, Factor(at[3], at[4], at[5], at[6], at[7], at[8], at[9], at[10])
+    a, b, c, d, stride_i, stride_j, stride_k, stride_l = read_record(Factor, operands.factors, index)
+    offset = section // operands.sets * a * stride_i + section % operands.sets * stride_l
+    weights = pointer(operands.factor_addresses[index], real) + offset
+    return weights, Factor(a, b, c, d, stride_i, stride_j, stride_k, stride_l * operands.sets)
 
 
 @inline
@@ -74,28 +98,31 @@ def _apply(target: Any, slots: Any, source: Any, pitch: int, length: int, step: 
 
 
 @kernel
-def forward(fields: Any, slot_table: Any, real: Any, memory: Any, start: int, stop: int) -> None:
-    """Multiply tiles ``start`` to ``stop``, counted section by section. Arrays: x, y."""
-    at, ahead = pointer(fields, int64), local(int64, CURSORS, CURSOR_FIELDS)
-    batch, sets, columns, pitch, rows, count, steps = at[0], at[1], at[2], at[3], at[4], at[5], at[6]
-    x = at + _PLAN_FIELDS
-    y, factors = x + _VECTOR_FIELDS, x + 2 * _VECTOR_FIELDS
-    tiles, staging = (batch + columns - 1) // columns, pointer(memory, real) + 2 * rows * pitch
+def forward(
+    description: Any, addresses: Any, slot_table: Any, real: Any, memory: Any, start: int, stop: int
+) -> None:
+    """Multiply tiles ``start`` to ``stop``, counted section by section. Batches: x, y."""
+    tiling, operands = _open(description, addresses, 2)
+    batch, columns, pitch = read_record(Vectors, operands.batches, _X).batch, tiling.columns, tiling.pitch
+    tiles, size = (batch + columns - 1) // columns, tiling.rows * pitch
+    staging, ahead = pointer(memory, real) + 2 * size, local(int64, CURSORS, CURSOR_FIELDS)
     clear(ahead, CURSORS * CURSOR_FIELDS)
     for item in range(start, stop):
         section, first = item // tiles, item % tiles * columns
         length = min(columns, batch - first)
-        result = _vectors(y, section, sets, first, length)
-        look_ahead(ahead, result, steps)
+        result = _vectors(operands, _Y, section, first, length)
+        look_ahead(ahead, result, tiling.steps)
         if item + 1 < stop:
-            upcoming = _vectors(x, (item + 1) // tiles, sets, (item + 1) % tiles * columns, columns)
-            look_ahead(ahead + CURSOR_FIELDS, upcoming, steps)
+            upcoming = _vectors(operands, _X, (item + 1) // tiles, (item + 1) % tiles * columns, columns)
+            look_ahead(ahead + CURSOR_FIELDS, upcoming, tiling.steps)
 
-        source, target = pointer(memory, real), pointer(memory, real) + rows * pitch
-        slots = _load(source, pitch, slot_table, _vectors(x, section, sets, first, length), staging, real)
-        for index in range(count):
+        source, target = pointer(memory, real), pointer(memory, real) + size
+        slots = _load(
+            source, pitch, slot_table, _vectors(operands, _X, section, first, length), staging, real
+        )
+        for index in range(tiling.factors):
             slots = _apply(
-                target, slots, source, pitch, length, _factor(factors, index, section, sets, real), ahead
+                target, slots, source, pitch, length, _factor(operands, index, section, real), ahead
             )
             source, target = target, source
         store_tile(result, source, pitch, staging, real)
@@ -112,76 +139,82 @@ def forward_block_diagonal(
 
 
 @kernel
-def forward_vectors(fields: Any, real: Any, memory: Any) -> None:
-    """Multiply contiguous vectors one at a time, with no tile, for a plan of one section. Arrays: x, y."""
-    at = pointer(fields, int64)
-    batch, rows, count, x = at[0], at[4], at[5], at + _PLAN_FIELDS
-    y, factors = x + _VECTOR_FIELDS, x + 2 * _VECTOR_FIELDS
-    for vector in range(batch):
-        source, result = pointer(_vectors(x, 0, 1, vector, 1).address, real), _vectors(y, 0, 1, vector, 1)
-        for index in range(count):
+def forward_vectors(description: Any, addresses: Any, real: Any, memory: Any) -> None:
+    """Multiply contiguous vectors one at a time, with no tile and as one section. Batches: x, y."""
+    tiling, operands = _open(description, addresses, 2)
+    for vector in range(read_record(Vectors, operands.batches, _X).batch):
+        source = pointer(_vectors(operands, _X, 0, vector, 1).address, real)
+        result = pointer(_vectors(operands, _Y, 0, vector, 1).address, real)
+        for index in range(tiling.factors):
             target = (
-                pointer(result.address, real)
-                if index == count - 1
-                else pointer(memory, real) + index % 2 * rows
+                result if index == tiling.factors - 1 else pointer(memory, real) + index % 2 * tiling.rows
             )
-            weights, factor = _factor(factors, index, 0, 1, real)
+            weights, factor = _factor(operands, index, 0, real)
             apply_to_vector(target, source, weights, factor)
             source = target
 
 
 @kernel
 def backward(
-    fields: Any,
+    description: Any,
+    addresses: Any,
     slot_tables: Any,
     needed: Any,
     real: Any,
+    stretch: int,
+    sums_pitch: int,
+    begin: int,
     memory: Any,
-    section: int,
     start: int,
     stop: int,
-    partial: int,
 ) -> None:
-    """Differentiate a section of vectors ``start`` to ``stop``, adding to the dw sums at ``partial``.
+    """Differentiate items ``start`` to ``stop``: each a section of a ``stretch`` of vectors, from ``begin``.
 
-    Arrays: x, dy, dx. Factors: the chain, its transposes, and the sums. ``needed`` holds the first factor
-    that the gradient must reach, and the last whose dw is wanted.
+    Batches: x, dy, dx. Factors: the chain, its transposes, and the sums of dw, of which each stretch has its
+    own, ``sums_pitch`` values apart. ``needed`` holds the first factor that the gradient must reach, and the
+    last whose dw is wanted.
     """
-    at, ahead = pointer(fields, int64), local(int64, CURSORS, CURSOR_FIELDS)
-    sets, columns, pitch, rows, count, steps = at[1], at[2], at[3], at[4], at[5], 2 * at[6]
-    x = at + _PLAN_FIELDS
-    dy, dx, factors = x + _VECTOR_FIELDS, x + 2 * _VECTOR_FIELDS, x + 3 * _VECTOR_FIELDS
-    transposes, gradients = factors + count * _FACTOR_FIELDS, factors + 2 * count * _FACTOR_FIELDS
-    size = rows * pitch
+    tiling, operands = _open(description, addresses, 3)
+    count, columns, pitch, steps = tiling.factors, tiling.columns, tiling.pitch, 2 * tiling.steps
+    batch, needs_dx = read_record(Vectors, operands.batches, _X).batch, operands.batch_addresses[_DX] != 0
+    (lowest, highest), (slot_table, transposed_slot_table) = needed, slot_tables
+    size, ahead = tiling.rows * pitch, local(int64, CURSORS, CURSOR_FIELDS)
     inputs, staging = pointer(memory, real) + 2 * size, pointer(memory, real) + (count + 2) * size
-    for first in range(start, stop, columns):
-        length = min(columns, stop - first)
-        upcoming = min(columns, stop - first - length)
-        look_ahead(ahead, _vectors(x, section, sets, first + length, upcoming), steps)
-        look_ahead(ahead + CURSOR_FIELDS, _vectors(dy, section, sets, first + length, upcoming), steps)
-        look_ahead(ahead + 2 * CURSOR_FIELDS, _vectors(dx, section, sets, first, length), steps)
-
-        # Recompute the factors' inputs: that costs less than a trip to main memory and back.
-        slots = _load(inputs, pitch, slot_tables[0], _vectors(x, section, sets, first, length), staging, real)
-        for index in range(needed[1]):
-            step = _factor(factors, index, section, sets, real)
-            slots = _apply(
-                inputs + (index + 1) * size, slots, inputs + index * size, pitch, length, step, ahead
+    clear(ahead, CURSORS * CURSOR_FIELDS)
+    for item in range(start, stop):
+        row, section = divmod(item, tiling.ranges * tiling.sets)
+        end = min(begin + (row + 1) * stretch, batch)
+        for first in range(begin + row * stretch, end, columns):
+            length = min(columns, end - first)
+            upcoming = min(columns, end - first - length)
+            x, dy = (
+                _vectors(operands, _X, section, first, length),
+                _vectors(operands, _DY, section, first, length),
             )
+            dx = _vectors(operands, _DX, section, first, length)
+            look_ahead(ahead, _vectors(operands, _X, section, first + length, upcoming), steps)
+            look_ahead(
+                ahead + CURSOR_FIELDS, _vectors(operands, _DY, section, first + length, upcoming), steps
+            )
+            if needs_dx:
+                look_ahead(ahead + 2 * CURSOR_FIELDS, dx, steps)
 
-        source, target = pointer(memory, real), pointer(memory, real) + size
-        slots = _load(
-            source, pitch, slot_tables[1], _vectors(dy, section, sets, first, length), staging, real
-        )
-        for index in range(count - 1, needed[0] - 1, -1):
-            sums, factor = _factor(gradients, index, section, sets, real)
-            if factor.a:
-                add_weight_gradient(
-                    sums + partial, source, inputs + index * size, pitch, length, factor, staging, ahead
-                )
-            if index > needed[0] or dx[0]:
-                step = _factor(transposes, index, section, sets, real)
-                slots = _apply(target, slots, source, pitch, length, step, ahead)
-                source, target = target, source
-        if dx[0]:
-            store_tile(_vectors(dx, section, sets, first, length), source, pitch, staging, real)
+            # Recompute the factors' inputs: that costs less than a trip to main memory and back.
+            slots = _load(inputs, pitch, slot_table, x, staging, real)
+            for index in range(highest):
+                source, step = inputs + index * size, _factor(operands, index, section, real)
+                slots = _apply(source + size, slots, source, pitch, length, step, ahead)
+
+            source, target = pointer(memory, real), pointer(memory, real) + size
+            slots = _load(source, pitch, transposed_slot_table, dy, staging, real)
+            for index in range(count - 1, lowest - 1, -1):
+                if operands.factor_addresses[2 * count + index]:
+                    sums, factor = _factor(operands, 2 * count + index, section, real)
+                    sums, activations = sums + row * sums_pitch, inputs + index * size
+                    add_weight_gradient(sums, source, activations, pitch, length, factor, staging, ahead)
+                if index > lowest or needs_dx:
+                    step = _factor(operands, count + index, section, real)
+                    slots = _apply(target, slots, source, pitch, length, step, ahead)
+                    source, target = target, source
+            if needs_dx:
+                store_tile(dx, source, pitch, staging, real)

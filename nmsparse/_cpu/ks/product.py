@@ -1,179 +1,119 @@
-"""Kronecker-sparse products on the CPU: choosing a kernel, preparing weights, sharing out the batch."""
+"""Kronecker-sparse products on the CPU. The arrays' layouts choose a kernel and its plan, which is cached.
+
+Factors are listed in the order of application, except in :func:`ks_matmul`.
+"""
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..._arrays import accumulator
-from ..threads import aligned_zeros, run_in_parts, scratch, thread_count
-from . import kernels
-from .factors import NARROW_BLOCK
+from ..records import address
+from ..threads import aligned_zeros, run_in_parts, scratch
+from . import kernels, operands, sections
+from .kernels import Layout
 from .lookahead import LINE_BYTES
-from .sections import Plan, make_plan, transposed_slots, whole_plan
 
 # Up to this batch, most of a tile would be padding.
 FEW_VECTORS = 4
-# Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.
-SMALL_BATCH = 32
-# dw is summed over at most this many stretches of the batch, which are then added in order.
-MAX_STRETCHES, MIN_STRETCH = 32, 512
-MAX_PARTIAL_BYTES = 64 << 20
 # The block-diagonal kernel streams all the weights for every few vectors, so they must stay in cache.
 MAX_BLOCK_DIAGONAL_BYTES = 256 << 10
+
+_Product = Callable[..., None]
+"""It takes x, y and the factors."""
 
 
 def ks_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray, batch_last: bool) -> None:
     """Write the product of the chain, leftmost factor first, with the vectors of ``x``."""
-    x, y = (x.T, y.T) if batch_last else (x, y)
-    plain = x.itemsize > 2 and all(a.strides[1] == a.itemsize for a in (x, y))
-    if plain and len(x) <= FEW_VECTORS and all(map(_suits_single_vectors, factors)):
-        _vector_matmul(x, factors, y)
-    elif plain and len(factors) == 1 and _suits_block_diagonal(x, factors[0], y):
-        _block_diagonal_matmul(x, factors[0], y)
-    else:
-        _tiled_matmul(x, factors, y)
+    multiply(*((x.T, y.T) if batch_last else (x, y)), *factors[::-1])
 
 
-def _tiled_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray) -> None:
-    plan, real = _plan(x, factors, tiles=2)
-    weights = [_readable(w, real, len(x)) for w in reversed(factors)]
-    fields, size = kernels.pack_arguments(plan, [x, y], weights), _scratch_bytes(plan, 2, real)
-
-    def run(start: int, stop: int) -> None:
-        kernels.forward(fields, plan.slots, real, scratch(size), start, stop)
-
-    run_in_parts(run, plan.ranges * plan.sets * -(-len(x) // plan.columns), _cycles(len(x), factors))
+def multiply(*arrays: np.ndarray) -> None:
+    """For x, y and the factors, with one vector in each row of x and y."""
+    _choose_product(*[(array.dtype, array.shape, array.strides) for array in arrays])(*arrays)
 
 
-@np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow to infinity in silence.
-def ks_matmul_grad(
-    x: np.ndarray,
-    factors: Sequence[np.ndarray],
-    dy: np.ndarray,
-    dx: np.ndarray | None,
-    dws: Sequence[np.ndarray | None],
-    batch_last: bool,
-) -> None:
-    """Write the gradients that are not None, from one read of ``x`` and ``dy``."""
-    if all(dw is None for dw in dws):
-        assert dx is not None
-        ks_matmul(dy, [w.swapaxes(1, 2) for w in reversed(factors)], dx, batch_last)
-        return
-    if batch_last:
-        x, dy, dx = x.T, dy.T, None if dx is None else dx.T
-    batch, tiles, dws = len(x), len(factors) + 2, dws[::-1]
-    plan, real = _plan(x, factors, tiles)
-    sections = plan.ranges * plan.sets
-    needed = [index for index, dw in enumerate(dws) if dw is not None]
-    lowest, highest = needed[0] if dx is None else 0, needed[-1]
-    weights = [_readable(w, real, batch) if i < highest else None for i, w in enumerate(reversed(factors))]
-    transposes = [_readable(w.swapaxes(1, 2), real, batch) for w in reversed(factors)]
-
-    stretches = max(1, min(batch // MIN_STRETCH, MAX_STRETCHES // sections))
-    stretch = -(-batch // (stretches * plan.columns)) * plan.columns
-    sums, views = _partial_sums(dws, real, min(stretches, thread_count()))
-    fields = kernels.pack_arguments(plan, [x, dy, dx], [*weights, *transposes, *views])
-    arguments = fields, (plan.slots, transposed_slots(plan.patterns)), (lowest, highest), real
-    size, at_once = _scratch_bytes(plan, tiles, real), len(sums) - 1
-
-    def run(first: int, start: int, stop: int) -> None:
-        for row, section in (divmod(item, sections) for item in range(start, stop)):
-            begin = first + row * stretch
-            kernels.backward(
-                *arguments,
-                scratch(size),
-                section,
-                begin,
-                min(begin + stretch, batch),
-                (row + 1) * sums.shape[1],
-            )
-
-    for first in range(0, batch, stretch * at_once):
-        vectors = min(stretch * at_once, batch - first)
-        rows = -(-vectors // stretch)
-        run_in_parts(functools.partial(run, first), rows * sections, 3 * _cycles(vectors, factors))
-        for partial in sums[1 : rows + 1]:
-            sums[0] += partial
-            partial[:] = 0
-    for dw, view in zip(dws, views, strict=True):
-        if dw is not None:
-            dw[...] = view
-
-
-def _suits_single_vectors(w: np.ndarray) -> bool:
-    _, _, c, d = w.shape
-    return w.flags.c_contiguous and (c if d == 1 else d) * w.itemsize % LINE_BYTES == 0
-
-
-def _vector_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray) -> None:
-    plan = whole_plan(tuple([w.shape for w in reversed(factors)]))
-    fields = kernels.pack_arguments(plan, [x, y], factors[::-1])
-    kernels.forward_vectors(fields, x.dtype, scratch(2 * plan.rows * x.itemsize))
-
-
-def _suits_block_diagonal(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> bool:
-    whole_lines = w.shape[3] == 1 and w.shape[1] * w.itemsize % LINE_BYTES == 0
-    whole_strides = x.strides[0] % x.itemsize == y.strides[0] % y.itemsize == 0
-    return whole_lines and whole_strides and len(x) > SMALL_BATCH and w.nbytes <= MAX_BLOCK_DIAGONAL_BYTES
-
-
-def _block_diagonal_matmul(x: np.ndarray, w: np.ndarray, y: np.ndarray) -> None:
-    (a, _, c, _), line = w.shape, LINE_BYTES // w.itemsize
-    lines = w.reshape(a, -1, line, c).swapaxes(2, 3)
-    packed = aligned_zeros(lines.shape, w.dtype)
-    packed[...] = lines
-    arguments = (
-        x.ctypes.data,
-        x.strides[0] // x.itemsize,
-        y.ctypes.data,
-        y.strides[0] // y.itemsize,
-        packed,
-        w.dtype,
-    )
-    run_in_parts(functools.partial(kernels.forward_block_diagonal, *arguments), len(x), _cycles(len(x), [w]))
-
-
-def _plan(x: np.ndarray, factors: Sequence[np.ndarray], tiles: int) -> tuple[Plan, np.dtype]:
+@functools.lru_cache(operands.KEPT_PLANS)
+def _choose_product(*layouts: Any) -> _Product:
+    x, y, *factors = map(Layout._make, layouts)
     real = accumulator(x.dtype)
-    batch_last = len(x) >= LINE_BYTES and abs(x.strides[0]) < abs(x.strides[1])
-    return make_plan(tuple([w.shape for w in reversed(factors)]), real.itemsize, batch_last, tiles), real
+    plain = (
+        all(a.dtype == real and a.strides[1] == real.itemsize for a in (x, y)) and factors[0].dtype == real
+    )
+    if plain and x.shape[0] <= FEW_VECTORS and all(map(_suits_single_vectors, factors)):
+        return _by_single_vectors(x, y, factors)
+    if plain and len(factors) == 1 and _suits_block_diagonal(x, y, factors[0]):
+        return functools.partial(_by_block_diagonal, operands.cycles_for(x.shape[0], factors))
+    if sections.needs_halving(operands.patterns_of(factors), real.itemsize, operands.is_batch_last(x)):
+        return _by_halves
+    return _by_tiles(x, y, factors)
 
 
-def _cycles(batch: int, factors: Sequence[np.ndarray]) -> float:
-    return max(batch, 16) * sum(w.size * (1 / 16 + 1 / w.shape[2]) for w in factors)
+def _by_tiles(x: Layout, y: Layout, factors: list[Layout]) -> _Product:
+    batch, real, patterns = x.shape[0], accumulator(x.dtype), operands.patterns_of(factors)
+    tiling = sections.cut_into_tiles(patterns, real.itemsize, operands.is_batch_last(x), tiles=2)
+    section, copied = tiling.section_of(patterns), operands.needs_copy(factors, batch)
+    description = kernels.describe(
+        tiling, [x, y], [operands.block_layout(w) if copied else w for w in factors]
+    )
+    items = tiling.ranges * tiling.sets * -(-batch // tiling.columns)
+    size, cycles = operands.scratch_bytes(tiling, 2, real), operands.cycles_for(batch, factors)
+    slots = sections.slots(section)
+
+    def product(*arrays: np.ndarray) -> None:
+        if copied:
+            arrays = (*arrays[:2], *map(operands.in_blocks, arrays[2:]))
+        addresses = np.fromiter(map(address, arrays), np.int64)
+
+        def run(start: int, stop: int) -> None:
+            kernels.forward(description, addresses, slots, real, scratch(size), start, stop)
+
+        run_in_parts(run, items, cycles)
+
+    return product
 
 
-def _scratch_bytes(plan: Plan, tiles: int, real: np.dtype) -> int:
-    staging = 8 * (plan.rows + 32) * real.itemsize + plan.columns * LINE_BYTES
-    return tiles * plan.rows * plan.pitch * real.itemsize + staging
+def _by_halves(x: np.ndarray, y: np.ndarray, *factors: np.ndarray) -> None:
+    half = len(factors) // 2
+    middle = operands.between_halves(x, factors[half])
+    multiply(x, middle, *factors[:half])
+    multiply(middle, y, *factors[half:])
 
 
-def _readable(w: np.ndarray, real: np.dtype, batch: int) -> np.ndarray:
-    """The weights in the type of the sums; with contiguous blocks, if the batch repays the copy."""
-    if w.dtype == real and w.flags.aligned and batch <= SMALL_BATCH:
-        return w
-    return np.require(w.transpose(0, 3, 1, 2), real, ["C", "A"]).transpose(0, 2, 3, 1)
+def _suits_single_vectors(w: Layout) -> bool:
+    (_, b, c, d), size = w.shape, w.dtype.itemsize
+    steps = zip(w.shape, w.strides, (b * c * d, c * d, d, 1), strict=True)
+    contiguous = all(length == 1 or stride == step * size for length, stride, step in steps)
+    return contiguous and (c if d == 1 else d) * size % LINE_BYTES == 0
 
 
-def _partial_sums(
-    dws: Sequence[np.ndarray | None], real: np.dtype, wanted: int
-) -> tuple[np.ndarray, list[Any]]:
-    """Zeroed rows for the total and for each stretch in flight, and each dw's view of the total."""
-    line = LINE_BYTES // real.itemsize
-    patterns = [(0, 0, 0, 0) if dw is None else dw.shape for dw in dws]
-    shapes = [(a, d, b, c if c <= NARROW_BLOCK else -(-c // line) * line) for a, b, c, d in patterns]
-    starts = [0, *itertools.accumulate(-(-math.prod(shape) // line) * line for shape in shapes)]
-    rows = 1 + max(1, min(wanted, MAX_PARTIAL_BYTES // (starts[-1] * real.itemsize)))
-    sums = aligned_zeros((rows, starts[-1]), real)
-    blocks = [
-        sums[0, start:][: math.prod(shape)].reshape(shape)
-        for start, shape in zip(starts, shapes, strict=False)
-    ]
-    return sums, [
-        None if dw is None else block[..., : dw.shape[2]].transpose(0, 2, 3, 1)
-        for dw, block in zip(dws, blocks, strict=True)
-    ]
+def _by_single_vectors(x: Layout, y: Layout, factors: list[Layout]) -> _Product:
+    tiling = sections.single_vectors(operands.patterns_of(factors))
+    description, size = kernels.describe(tiling, [x, y], factors), 2 * tiling.rows * x.dtype.itemsize
+
+    def product(*arrays: np.ndarray) -> None:
+        kernels.forward_vectors(
+            description, np.fromiter(map(address, arrays), np.int64), x.dtype, scratch(size)
+        )
+
+    return product
+
+
+def _suits_block_diagonal(x: Layout, y: Layout, w: Layout) -> bool:
+    (_, b, _, d), size = w.shape, w.dtype.itemsize
+    whole_lines = d == 1 and b * size % LINE_BYTES == 0
+    whole_strides = x.strides[0] % size == y.strides[0] % size == 0
+    cached = math.prod(w.shape) * size <= MAX_BLOCK_DIAGONAL_BYTES
+    return whole_lines and whole_strides and cached and x.shape[0] > operands.SMALL_BATCH
+
+
+def _by_block_diagonal(cycles: float, x: np.ndarray, y: np.ndarray, w: np.ndarray) -> None:
+    (a, _, c, _), size = w.shape, w.itemsize
+    lines = w.reshape(a, -1, LINE_BYTES // size, c).swapaxes(2, 3)
+    aligned = aligned_zeros(lines.shape, w.dtype)
+    aligned[...] = lines
+    arguments = address(x), x.strides[0] // size, address(y), y.strides[0] // size, aligned, w.dtype
+    run_in_parts(functools.partial(kernels.forward_block_diagonal, *arguments), len(x), cycles)

@@ -1,0 +1,181 @@
+"""The gradients of a Kronecker-sparse product on the CPU, from a plan that is cached by the arrays' layouts.
+
+Factors are listed in the order of application, except in :func:`ks_matmul_grad`.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._arrays import accumulator
+from ..records import address
+from ..threads import aligned_zeros, run_in_parts, scratch, thread_count
+from . import kernels, operands, sections
+from .factors import NARROW_BLOCK
+from .kernels import Layout
+from .lookahead import LINE_BYTES
+from .product import ks_matmul, multiply
+
+# dw is summed over at most this many stretches of the batch, which are then added in order.
+MAX_STRETCHES, MIN_STRETCH = 32, 512
+MAX_PARTIAL_BYTES = 64 << 20
+
+_Result = np.ndarray | None
+
+
+def ks_matmul_grad(
+    x: np.ndarray,
+    factors: Sequence[np.ndarray],
+    dy: np.ndarray,
+    dx: np.ndarray | None,
+    dws: Sequence[np.ndarray | None],
+    batch_last: bool,
+) -> None:
+    """Write the gradients that are not None, from one read of ``x`` and ``dy``."""
+    if batch_last:
+        x, dy, dx = x.T, dy.T, None if dx is None else dx.T
+    _differentiate(x, dy, dx, factors[::-1], dws[::-1])
+
+
+def _differentiate(
+    x: np.ndarray, dy: np.ndarray, dx: _Result, factors: Sequence[np.ndarray], dws: Sequence[_Result]
+) -> None:
+    needs = tuple([result is not None for result in (dx, *dws)])
+    if any(needs[1:]):
+        arrays = x, dy, x if dx is None else dx, *factors
+        plan = _choose_gradient(needs, *[(array.dtype, array.shape, array.strides) for array in arrays])
+        plan(x, dy, dx, factors, dws)
+    elif dx is not None:
+        ks_matmul(dy, [w.swapaxes(1, 2) for w in factors], dx, batch_last=False)
+
+
+@functools.lru_cache(operands.KEPT_PLANS)
+def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Callable[..., None]:
+    x, dy, dx, *factors = map(Layout._make, layouts)
+    itemsize = accumulator(x.dtype).itemsize
+    if sections.needs_halving(operands.patterns_of(factors), itemsize, operands.is_batch_last(x)):
+        return _by_halves
+    return _ByTiles([x, dy, dx], factors, needs[0], needs[1:])
+
+
+def _by_halves(
+    x: np.ndarray, dy: np.ndarray, dx: _Result, factors: Sequence[np.ndarray], dws: Sequence[_Result]
+) -> None:
+    half = len(factors) // 2
+    middle = operands.between_halves(x, factors[half])
+    multiply(x, middle, *factors[:half])
+    d_middle = None if dx is None and all(dw is None for dw in dws[:half]) else np.empty_like(middle)
+    _differentiate(middle, dy, d_middle, factors[half:], dws[half:])
+    if d_middle is not None:
+        _differentiate(x, d_middle, dx, factors[:half], dws[:half])
+
+
+class _ByTiles:
+    """The plan for the kernel ``backward``. The sums of all dws lie in one row, each starting on a line."""
+
+    def __init__(self, batches: list[Layout], factors: list[Layout], need_dx: bool, need_dws: Sequence[bool]):
+        x, patterns, tiles = batches[0], operands.patterns_of(factors), len(factors) + 2
+        self.batch, self.real = x.shape[0], accumulator(x.dtype)
+        tiling = sections.cut_into_tiles(patterns, self.real.itemsize, operands.is_batch_last(x), tiles)
+        section = tiling.section_of(patterns)
+        self.sections, self.size = (
+            tiling.ranges * tiling.sets,
+            operands.scratch_bytes(tiling, tiles, self.real),
+        )
+
+        needed = [index for index, need in enumerate(need_dws) if need]
+        self.highest, self.copied = needed[-1], operands.needs_copy(factors, self.batch)
+        self.sums = [_sums_layout(w) for w in factors]
+        sizes = [_sums_bytes(w) if need else 0 for w, need in zip(self.sums, need_dws, strict=True)]
+        *self.offsets, self.row_bytes = 0, *itertools.accumulate(sizes)
+
+        read = [*factors, *map(_transposed, factors)]
+        read = list(map(operands.block_layout, read)) if self.copied else read
+        self.description = kernels.describe(tiling, batches, [*read, *self.sums])
+        stretches = max(1, min(self.batch // MIN_STRETCH, MAX_STRETCHES // self.sections))
+        self.stretch = -(-self.batch // (stretches * tiling.columns)) * tiling.columns
+        self.cycles = 3 * operands.cycles_for(min(self.stretch, self.batch), factors)
+        self.arguments = (
+            (sections.slots(section), sections.slots(sections.transposed(section))),
+            (0 if need_dx else needed[0], self.highest),
+            self.real,
+            self.stretch,
+            self.row_bytes // self.real.itemsize,
+        )
+
+    def __call__(
+        self,
+        x: np.ndarray,
+        dy: np.ndarray,
+        dx: _Result,
+        factors: Sequence[np.ndarray],
+        dws: Sequence[_Result],
+    ) -> None:
+        weights: Sequence[_Result] = [*factors, *factors]  # A transpose starts where its factor does.
+        if self.copied:
+            weights = [
+                *(operands.in_blocks(w) if i < self.highest else None for i, w in enumerate(factors)),
+                *(operands.in_blocks(w.swapaxes(1, 2)) for w in factors),
+            ]
+        inputs = [0 if array is None else address(array) for array in (x, dy, dx, *weights)]
+        stretches = -(-self.batch // self.stretch)
+        if stretches == 1:
+            total = self._sum_stretches(inputs, dws, 0, 1)
+        else:
+            total = self._sum_in_order(inputs, dws, stretches)
+        for dw, (real, shape, strides), offset in zip(dws, self.sums, self.offsets, strict=True):
+            if dw is not None:
+                _store(dw, np.ndarray(shape, real, total, offset, strides))
+
+    def _sum_stretches(self, inputs: list[int], dws: Sequence[_Result], first: int, count: int) -> np.ndarray:
+        """Differentiate ``count`` stretches from the ``first`` on, and return a row of sums for each."""
+        sums = aligned_zeros((count, self.row_bytes // self.real.itemsize), self.real)
+        start = address(sums)
+        outputs = [0 if dw is None else start + offset for dw, offset in zip(dws, self.offsets, strict=True)]
+        arguments = (
+            self.description,
+            np.array(inputs + outputs, np.int64),
+            *self.arguments,
+            first * self.stretch,
+        )
+
+        def run(start: int, stop: int) -> None:
+            kernels.backward(*arguments, scratch(self.size), start, stop)
+
+        run_in_parts(run, count * self.sections, count * self.cycles)
+        return sums
+
+    @np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow in silence.
+    def _sum_in_order(self, inputs: list[int], dws: Sequence[_Result], stretches: int) -> np.ndarray:
+        at_once = max(1, min(thread_count(), MAX_PARTIAL_BYTES // self.row_bytes))
+        total = np.zeros(self.row_bytes // self.real.itemsize, self.real)
+        for first in range(0, stretches, at_once):
+            for sums in self._sum_stretches(inputs, dws, first, min(at_once, stretches - first)):
+                total += sums
+        return total
+
+
+def _transposed(w: Layout) -> Layout:
+    (a, b, c, d), (i, j, k, l) = w.shape, w.strides
+    return Layout(w.dtype, (a, c, b, d), (i, k, j, l))
+
+
+def _sums_layout(w: Layout) -> Layout:
+    """Block after block, with rows padded to whole lines unless the block is narrow."""
+    c, line = w.shape[2], LINE_BYTES // accumulator(w.dtype).itemsize
+    return operands.block_layout(w, c if c <= NARROW_BLOCK else -(-c // line) * line)
+
+
+def _sums_bytes(sums: Layout) -> int:
+    return -(-sums.shape[0] * sums.strides[0] // LINE_BYTES) * LINE_BYTES
+
+
+def _store(dw: np.ndarray, sums: np.ndarray) -> None:
+    if dw.dtype == sums.dtype:
+        dw[...] = sums
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            dw[...] = sums
