@@ -1,7 +1,7 @@
 """Numba's compiler without the work that it would repeat.
 
 Numba optimises every function together with all that it calls, and makes machine code of it, so a step four
-calls deep is compiled five times. Here a step stays LLVM IR, and only its kernel is optimised.
+calls deep is compiled five times. Here a step is only simplified, and stays LLVM IR for its kernel.
 """
 
 import contextlib
@@ -21,9 +21,6 @@ class _StepLibrary(JITCodeLibrary):
 
     def get_pointer_to_function(self, name: str) -> int:
         return 0
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
