@@ -2,10 +2,12 @@
 
     python -m docs.examples.time_step [--tokens 2048] [--device cuda --dtype bfloat16]
 
-On the CPU, memory is the growth of a fresh process's resident set, which needs Linux.
+On the CPU, memory is the growth of a fresh process's resident set, which needs Linux with glibc.
 """
 
 import argparse
+import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -56,7 +58,9 @@ def peak_bytes(arm: str, sizes: dict) -> int:
     """Weights, Adam's state, gradients and activations; not the libraries, which a small step loads first."""
     make_step(arm, **sizes | SMALL)()
     on_gpu = sizes["device"] == "cuda"
+    gc.collect()
     if not on_gpu:
+        ctypes.CDLL(None).malloc_trim(0)  # Reusing free memory that is still resident would not count.
         Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, the high-water mark
     before = torch.cuda.memory_allocated() if on_gpu else resident_bytes("VmRSS")
     step = make_step(arm, **sizes)
