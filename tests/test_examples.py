@@ -9,7 +9,16 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from docs.examples import finetune, plot_curves, recall, time_layer, time_step, train_text
+from docs.examples import (
+    finetune,
+    monarch_mamba2,
+    plot_curves,
+    recall,
+    time_layer,
+    time_step,
+    train_text,
+    tune_packed,
+)
 from docs.examples.bi_nm import BiNMLinear
 from docs.examples.chunkwise import chunkwise_gla, chunkwise_ssd, recurrence
 from docs.examples.experiment import IGNORED
@@ -127,6 +136,26 @@ def test_fine_tuning_improves_both_arms(tmp_path, capsys):
     before = dict(re.findall(r"(\S+), before fine-tuning, test: perplexity (\S+)", capsys.readouterr().out))
     assert list(best) == list(before) == ["transposable", "bi-nm"]
     assert all(math.exp(best[arm]["loss"]) < float(before[arm]) for arm in best)
+
+
+def test_a_model_is_pruned_tuned_packed_reloaded_and_generates(tmp_path):
+    folder, text = save_model(tmp_path / "model", make_model("llama")), tmp_path / "text"
+    text.write_text(make_text())
+    reply = tune_packed.main(folder, text, tmp_path / "tuned", steps=2, length=16).split()
+    assert reply[:8] == make_text().split()[:8]
+    assert len(reply) > 8
+    assert (
+        len(json.loads((tmp_path / "tuned/config.json").read_text())["quantization_config"]["packed"]) == 14
+    )
+
+
+def test_mamba2_learns_with_monarch_projections_and_reloads(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox " * 50)
+    assert (
+        monarch_mamba2.main(tmp_path / "text", tmp_path, steps=12, width=32, length=16) < math.log(256) - 0.5
+    )
+    layers = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["layers"]
+    assert [entry["class"] for entry in layers.values()] == ["MonarchLinear"] * 4
 
 
 def test_the_step_benchmark_times_each_arm(capsys):

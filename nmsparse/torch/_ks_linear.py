@@ -78,6 +78,11 @@ class KSLinear(StructuredLinear):
     def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [] if self.masks is None else list(zip(self.masks, self.factors, strict=True))
 
+    def scheduled_weight(self) -> Tensor | None:
+        if self.guide is not None and self.guide.is_active:
+            return self.guide.weight
+        return super().scheduled_weight()
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, patterns={list(self.patterns)}"
 

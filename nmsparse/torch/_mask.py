@@ -29,6 +29,10 @@ class Mask(nn.Module):
         self.refresh_every, self.age = refresh_every, 0
         self.register_buffer("keep", torch.ones_like(weight, dtype=torch.bool))
 
+    @property
+    def is_scheduled(self) -> bool:
+        return self.refresh_every is not None
+
     def forward(self, weight: Tensor) -> Tensor:
         if self.refresh_every is None:
             return torch.where(self.keep, weight, 0)

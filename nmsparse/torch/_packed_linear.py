@@ -117,9 +117,19 @@ class PackedLinear(StructuredLinear):
             self._store(weight, self._choose(weight))
 
     def forward(self, x: Tensor) -> Tensor:
-        x, values = autocast(x, self.values)
-        y, bias = nm_matmul(x, (values,), *self._constants()), self.bias
+        y, bias = self.multiply(x, self.values), self.bias
         return y if bias is None else y.add_(bias)
+
+    def multiply(self, x: Tensor, values: Tensor) -> Tensor:
+        """x·Vᵀ for the matrix V that has these ``values`` under the layer's mask."""
+        x, values = autocast(x, values)
+        return nm_matmul(x, (values,), *self._constants())
+
+    def kept_entries(self, left: Tensor, right: Tensor) -> Tensor:
+        """The values of ``left @ right`` under the layer's mask, without forming that product."""
+        # They are the weight gradient for the inputs `right` and the output gradients `left.T`.
+        unread = right.new_zeros(()).expand(self.values.shape)
+        return nm_matmul.gradients((right, unread), self._constants(), left.T, (False, True))[1]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, n={self.n}, m={self.m}, transposable={self.transposable}"

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._checks import check_integer
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
+from ._reminder import release, watch
 from .dense import check_model
 from .layer import StructuredLinear
 
@@ -55,6 +56,7 @@ def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"
         if layer.guide is None:
             layer.guide = Guide(weight)
         layer.guide.start(weight, 0, steps, ramp)
+        watch(layer)
 
 
 def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
@@ -69,6 +71,7 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
         if isinstance(layer, Guide) and layer.is_active:
             guides.append(layer)
         elif isinstance(layer, StructuredLinear):
+            release(layer)
             for mask, weight in layer.masked_parameters():
                 mask.advance(weight)
     if guides:

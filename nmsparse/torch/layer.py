@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ._mask import Mask
 from ._product import is_traced
+from ._reminder import watch
 from ._sharded import is_sharded
 from ._weight import WRITE_ERROR, lazy_weight
 
@@ -17,6 +18,10 @@ class StructuredLinear(nn.Module):
 
     in_features: int
     out_features: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        watch(self)
 
     @property
     def weight(self) -> Tensor:
@@ -33,6 +38,10 @@ class StructuredLinear(nn.Module):
         """Each mask that can be solved anew, with its parameter."""
         return []
 
+    def scheduled_weight(self) -> Tensor | None:
+        """A parameter whose mask or share of the output waits for :func:`advance`, if there is one."""
+        return next((weight for mask, weight in self.masked_parameters() if mask.is_scheduled), None)
+
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -42,6 +51,10 @@ class StructuredLinear(nn.Module):
         if name == "weight":
             raise RuntimeError(WRITE_ERROR)
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch(self)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "weight" in state and not state[prefix + "weight"].numel():

@@ -1,11 +1,40 @@
-"""Import this, and ``from_pretrained`` and ``save_pretrained`` know packed checkpoints and our layers."""
+"""nmsparse's layers in transformers, ``Trainer`` and PEFT.
+
+After this import, ``from_pretrained`` and ``save_pretrained`` know packed checkpoints and our layers.
+"""
+
+from typing import Any
 
 from .._extras import needs_extra
 
 with needs_extra("llm", "nmsparse.transformers"):
     from . import _loading, _saving
+    from ._callback import AdvanceCallback
 
 _loading.register()
 _saving.register()
 
-__all__: list[str] = []
+__all__ = ["AdvanceCallback", "with_lora_support"]
+
+
+def with_lora_support(lora_config: Any) -> Any:
+    """Return this ``peft.LoraConfig``, ready for our layers and for pruned dense ones.
+
+    On an N:M layer the update is masked, so merging keeps both the outputs and the pattern. On a
+    Kronecker-sparse layer it is ordinary, and merging raises. PEFT does not save this setting, so pass such
+    a config when loading the adapter too.
+
+    Examples
+    --------
+    >>> import peft, torch
+    >>> from nmsparse.torch import PackedLinear
+    >>> config = with_lora_support(peft.LoraConfig(target_modules=["0"]))
+    >>> model = peft.get_peft_model(torch.nn.Sequential(PackedLinear(16, 16)), config)
+    >>> int(model.merge_and_unload()[0].weight.count_nonzero())
+    128
+    """
+    with needs_extra("train", "with_lora_support"):
+        from . import _lora
+
+    _lora.register(lora_config)
+    return lora_config

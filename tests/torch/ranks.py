@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import multiprocessing
 import os
 import sys
 
@@ -11,12 +12,14 @@ from torch import distributed
 
 def run_on_two_ranks(function, folder):
     """Call `function(rank, folder)` in each."""
-    torch.multiprocessing.spawn(_run, (function, folder), nprocs=2)
+    multiprocessing.set_forkserver_preload([function.__module__])  # The ranks share one round of imports.
+    torch.multiprocessing.start_processes(_run, (function, folder), nprocs=2, start_method="forkserver")
 
 
 def _run(rank, function, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")  # Accelerate insists on these.
     torch.set_num_threads(1)
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import warnings
 
 import pytest
 import safetensors.torch
@@ -176,11 +177,33 @@ def test_compiled_training_matches_eager_and_compiles_again_only_when_the_guides
 
 def test_inductor_with_dynamic_shapes_and_autocast():
     layer = nn.Sequential(nmt.MonarchLinear(32, 16, bias=False), nmt.PackedLinear(16, 8, bias=False))
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    # Probing the compiler for each vector extension, and parsing their headers, would take minutes.
+    options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
     for batch in 3, 9:
         x = torch.randn(32, batch).T
         results = (output_and_gradients(torch.autocast("cpu")(f), layer, x) for f in (compiled, layer))
         assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "warns"),
+    [
+        (lambda: start_training()[0], True),
+        (lambda: copy.deepcopy(nmt.TransposableSparseLinear(16, 16, refresh_every=100)), True),
+        (lambda: nmt.TransposableSparseLinear(16, 16), False),
+        (lambda: nmt.MonarchLinear(16, 16), False),
+    ],
+)
+def test_a_schedule_that_is_never_advanced_warns_once(make, warns):
+    idle, advanced, _not_in_training = make(), make(), make()
+    optimizers = make_optimizer(idle), make_optimizer(advanced)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(8):
+            for optimizer in optimizers:
+                optimizer.step()
+            nmt.advance(advanced, optimizers[1])
+    assert ["has not moved" in str(each.message) for each in caught] == [True] * warns
 
 
 def test_a_warm_start_after_the_optimiser_is_refused():

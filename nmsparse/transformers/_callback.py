@@ -1,0 +1,68 @@
+"""Moving warm starts and masks on under ``Trainer``."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+from transformers import TrainerCallback
+
+from ..torch import KSLinear, advance
+
+
+class AdvanceCallback(TrainerCallback):
+    """Calls :func:`nmsparse.torch.advance` once after each optimiser step of a ``Trainer``.
+
+    The schedules live in the model's state dict, so ``resume_from_checkpoint`` restores them.
+
+    Examples
+    --------
+    >>> trainer = Trainer(model, arguments, callbacks=[AdvanceCallback()])  # doctest: +SKIP
+    """
+
+    def __init__(self) -> None:
+        self._trainer_makes_optimizer = True
+        self._wrapper: DistributedDataParallel | None = None
+        self._search: Any = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._trainer_makes_optimizer = parts["optimizer"] is None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """``Trainer`` does not show its DDP wrapper to callbacks, so watch for its first call."""
+        self._forget_wrapper()
+        model = parts["model"]
+
+        def notice(module: nn.Module, inputs: Any) -> None:
+            if isinstance(module, DistributedDataParallel) and model in module.modules():
+                if module.static_graph:
+                    raise ValueError("the end of a warm start changes the graph; unset ddp_static_graph")
+                self._wrapper = module
+
+        if args.world_size > 1 and any(guide.is_active for guide in _guides(model)):
+            self._search = register_module_forward_pre_hook(notice)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._end_search()
+        model, optimizer = parts["model"], parts["optimizer"]
+        if advance(self._wrapper or model, optimizer) and self._trainer_makes_optimizer:
+            # On resuming, Trainer leaves frozen parameters out of its optimiser. The saved one must match.
+            gone = {guide.weight for guide in _guides(model) if not guide.weight.numel()}
+            for group in optimizer.param_groups:
+                group["params"][:] = [parameter for parameter in group["params"] if parameter not in gone]
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._forget_wrapper()
+
+    def _end_search(self) -> None:
+        if self._search is not None:
+            self._search.remove()
+            self._search = None
+
+    def _forget_wrapper(self) -> None:
+        self._end_search()
+        self._wrapper = None
+
+
+def _guides(model: nn.Module) -> list[Any]:
+    return [each.guide for each in model.modules() if isinstance(each, KSLinear) and each.guide is not None]

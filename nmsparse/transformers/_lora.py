@@ -1,0 +1,172 @@
+"""PEFT's LoRA on our layers, with updates that keep the pattern of an N:M one."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners import lora
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .._checks import MAX_M
+from ..torch import KSLinear, PackedLinear, TransposableSparseLinear
+from ..torch.dense import dense_weight, is_conv1d
+from ..torch.layer import StructuredLinear
+
+
+def register(config: Any) -> None:
+    if not isinstance(config, LoraConfig):
+        raise TypeError(f"lora_config must be a peft.LoraConfig, got {type(config).__name__}")
+    if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
+        raise ValueError(
+            "PEFT's 'all-linear' passes over nmsparse's layers; name them in target_modules, "
+            "such as ['q_proj', 'v_proj']"
+        )
+    taken = config._custom_modules or {}
+    config._register_custom_module(
+        {cls: _adapt for cls in (StructuredLinear, nn.Linear, Conv1D) if cls not in taken}
+    )
+
+
+def _adapt(base: nn.Module, adapter_name: str, *, parameter_name: str | None = None, **options: Any) -> Any:
+    """The LoRA layer for ``base``, or None to leave it to PEFT."""
+    if parameter_name is not None:
+        return None
+    if isinstance(base, KSLinear):
+        return KSLoraLinear(base, adapter_name, **options)
+    if isinstance(base, PackedLinear):
+        return PackedLoraLinear(base, adapter_name, **options)
+    if isinstance(base, TransposableSparseLinear):
+        return MaskedLoraLinear(base, adapter_name, **options)
+    return PrunedLoraLinear(base, adapter_name, **options) if _is_pruned(base) else None
+
+
+def _is_pruned(dense: nn.Module) -> bool:
+    """Whether every row has as many zeros as the mildest N:M pattern leaves, and enough else."""
+    if type(getattr(dense, "weight", None)) is not nn.Parameter or dense.weight.is_meta:
+        return False
+    kept = dense_weight(dense).count_nonzero(dim=1)
+    columns = dense_weight(dense).shape[1]
+    return bool((kept <= columns - max(1, columns // MAX_M)).all() and kept.float().mean() * MAX_M >= columns)
+
+
+class _LoraLinear(lora.Linear):
+    def __init__(self, base: nn.Module, adapter_name: str, **options: Any) -> None:
+        super().__init__(base, adapter_name, **options)
+        self.fan_in_fan_out = is_conv1d(base)
+
+    def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
+        rows, columns = (module.weight.T if is_conv1d(module) else module.weight).shape
+        return columns, rows
+
+    def resolve_lora_variant(self, *, config: LoraConfig, **options: Any) -> None:
+        variant = super().resolve_lora_variant(config=config, **options)
+        if variant is not None:
+            raise ValueError(f"only plain LoRA keeps a layer's structure, not {type(variant).__name__}")
+        if config.init_lora_weights not in (True, False, "gaussian", "orthogonal", "eva"):
+            raise ValueError(
+                f"init_lora_weights={config.init_lora_weights!r} would rewrite the layer's weight; "
+                "use the default"
+            )
+
+
+class KSLoraLinear(_LoraLinear):
+    """An ordinary adapter beside a Kronecker-sparse layer, whose factors cannot absorb it."""
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        if any(name in self.lora_A for name in check_adapters_to_merge(self, adapter_names)):
+            raise ValueError(
+                "a Kronecker-sparse layer plus a low-rank update is not Kronecker-sparse. Keep the adapter "
+                "unmerged; or, for a dense model, save it, unload(), restore() the layers, load it and merge"
+            )
+
+
+class _NMLoraLinear(_LoraLinear):
+    """An adapter whose update is zero wherever the layer keeps no weight, so merging changes no output."""
+
+    def stored(self) -> Tensor:
+        """The parameter that holds the layer's weights."""
+        raise NotImplementedError
+
+    def kept_entries(self, b: Tensor, a: Tensor) -> Tensor:
+        """The masked ``b @ a``, laid out like that parameter."""
+        raise NotImplementedError
+
+    def multiply(self, x: Tensor, update: Tensor) -> Tensor:
+        return nn.functional.linear(x, update)
+
+    def resolve_lora_variant(self, *, config: LoraConfig, **options: Any) -> None:
+        if config.lora_bias:
+            raise ValueError(
+                "lora_bias is not supported on N:M layers; pass bias='lora_only' to train their own"
+            )
+        super().resolve_lora_variant(config=config, **options)
+
+    def forward(self, x: Tensor, adapter_names: Any = None) -> Tensor:
+        if adapter_names is not None:
+            raise ValueError("adapter_names is not supported on N:M layers; run one batch for each adapter")
+        if self.disable_adapters and self.merged:
+            self.unmerge()
+        y = self.base_layer(x)
+        if self.disable_adapters or self.merged:
+            return y
+        total = y
+        for name in self.active_adapters:
+            if name in self.lora_A:
+                update = self._update(name)
+                total = total + self.multiply(self.lora_dropout[name](x.to(update.dtype)), update)
+        return total.to(y.dtype)
+
+    @torch.no_grad()
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        for name in check_adapters_to_merge(self, adapter_names):
+            if name in self.lora_A:
+                merged = (self.stored() + self._update(name)).to(self.stored().dtype)
+                if safe_merge and not merged.isfinite().all():
+                    raise ValueError(f"merging the adapter {name!r} would give weights that are not finite")
+                self.stored().copy_(merged)
+                self.merged_adapters.append(name)
+
+    @torch.no_grad()
+    def unmerge(self) -> None:
+        while self.merged_adapters:
+            name = self.merged_adapters.pop()
+            if name in self.lora_A:
+                self.stored().sub_(self._update(name))
+
+    def _update(self, name: str) -> Tensor:
+        return self.kept_entries(self.lora_B[name].weight * self.scaling[name], self.lora_A[name].weight)
+
+
+class PackedLoraLinear(_NMLoraLinear):
+    def stored(self) -> Tensor:
+        return self.get_base_layer().values
+
+    def kept_entries(self, b: Tensor, a: Tensor) -> Tensor:
+        return self.get_base_layer().kept_entries(b, a)
+
+    def multiply(self, x: Tensor, update: Tensor) -> Tensor:
+        return self.get_base_layer().multiply(x, update)
+
+
+class MaskedLoraLinear(_NMLoraLinear):
+    def stored(self) -> Tensor:
+        return self.get_base_layer().unmasked
+
+    def kept_entries(self, b: Tensor, a: Tensor) -> Tensor:
+        return torch.where(self.get_base_layer().mask.keep, b @ a, 0)
+
+
+class PrunedLoraLinear(_NMLoraLinear):
+    """For a pruned ``nn.Linear`` or ``Conv1D``, whose zeros are all that is left of its mask."""
+
+    def __init__(self, base: nn.Module, adapter_name: str, **options: Any) -> None:
+        super().__init__(base, adapter_name, **options)
+        self.register_buffer("keep", self.stored() != 0, persistent=False)
+
+    def stored(self) -> Tensor:
+        return dense_weight(self.get_base_layer())
+
+    def kept_entries(self, b: Tensor, a: Tensor) -> Tensor:
+        return torch.where(self.keep, b @ a, 0)

@@ -1,0 +1,114 @@
+from functools import partial
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import nmsparse as nm
+import nmsparse.torch as nmt
+from nmsparse.transformers import with_lora_support
+from tests.tiny_models import make_model
+from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
+
+TOKENS = torch.arange(24).view(2, 12)
+TARGETS = {"llama": ["q_proj", "down_proj"], "gpt2": ["c_fc", "c_proj"]}
+CONVERTS = {
+    "packed": nmt.PackedLinear.from_dense,
+    "masked": partial(nmt.TransposableSparseLinear.from_dense, refresh_every=100),
+    "restored": nmt.TransposableSparseLinear.from_dense,
+    "monarch": nmt.MonarchLinear.from_dense,
+}
+
+
+def make_base(model_type, kind):
+    model = make_model(model_type).eval()
+    report = nmt.swap_linear_layers(model, CONVERTS[kind], include=TARGETS[model_type])
+    if kind == "restored":
+        report.restore()
+    return model, report
+
+
+def tuned(model, model_type):
+    model = peft.get_peft_model(model, with_lora_support(peft.LoraConfig(target_modules=TARGETS[model_type])))
+    before = model(TOKENS).logits
+    assert all("lora_" in name for name, p in model.named_parameters() if p.requires_grad)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(model.parameters(), lr=0.05).step()
+    with model.disable_adapter():
+        assert torch.equal(model(TOKENS).logits, before)
+    assert (model(TOKENS).logits - before).abs().max() > 0.1
+    return model
+
+
+def reloaded(base, folder):
+    config = with_lora_support(peft.LoraConfig.from_pretrained(folder))
+    return peft.PeftModel.from_pretrained(base, folder, config=config)
+
+
+@pytest.mark.parametrize("kind", ["packed", "masked", "restored"])
+@pytest.mark.parametrize("model_type", TARGETS)
+def test_an_adapter_trains_reloads_and_merges_with_the_logits_and_the_pattern(model_type, kind, tmp_path):
+    base, report = make_base(model_type, kind)
+    weights = {name: base.get_submodule(name).weight.clone() for name in report.swapped}
+    model = tuned(base, model_type)
+    logits = model(TOKENS).logits
+    model.save_pretrained(tmp_path)
+    assert torch.equal(reloaded(make_base(model_type, kind)[0], tmp_path)(TOKENS).logits, logits)
+
+    model.merge_adapter()
+    assert_close(model(TOKENS).logits, logits, atol=1e-4, rtol=0)
+    model.unmerge_adapter()
+    merged = model.merge_and_unload(safe_merge=True)
+    assert_close(merged(TOKENS).logits, logits, atol=1e-4, rtol=0)
+    for name, before in weights.items():
+        assert torch.equal(merged.get_submodule(name).weight != before, before != 0)
+
+
+def test_a_packed_adapter_has_the_gradients_of_a_masked_one():
+    masked, x = nmt.TransposableSparseLinear(16, 8), torch.randn(3, 16)
+    results = []
+    for layer in nmt.PackedLinear.from_masked(masked), masked:
+        torch.manual_seed(1)
+        config = with_lora_support(peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+        model = peft.get_peft_model(nn.Sequential(layer), config)
+        results.append(output_and_gradients(model, model, x))
+    assert_close(*results)
+
+
+def test_a_monarch_layer_refuses_to_merge_and_its_advice_works(tmp_path):
+    base, report = make_base("gpt2", "monarch")
+    model = tuned(base, "gpt2")
+    logits = model(TOKENS).logits
+    with pytest.raises(ValueError, match="not Kronecker-sparse"):
+        model.merge_and_unload()
+    with pytest.raises(ValueError, match="merge or unload adapters first"):
+        report.restore()
+    model.save_pretrained(tmp_path)
+    model.unload()
+    report.restore()
+    assert_close(reloaded(base, tmp_path).merge_and_unload()(TOKENS).logits, logits, atol=1e-4, rtol=0)
+
+
+def test_dense_layers_get_pefts_own_adapter():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 16))
+    nn.init.zeros_(model[1].weight)
+    model[2].weight.data *= nm.nm_mask(model[2].weight, 15, 16)
+    peft.get_peft_model(model, with_lora_support(peft.LoraConfig(target_modules=["0", "1", "2"])))
+    assert [type(layer) is peft.tuners.lora.Linear for layer in model] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_modules": "all-linear"}, "name them in target_modules"),
+        ({"use_dora": True}, "only plain LoRA"),
+        ({"init_lora_weights": "pissa"}, "would rewrite the layer's weight"),
+        ({"lora_bias": True}, "lora_bias is not supported"),
+    ],
+)
+def test_what_is_not_supported_raises_at_the_start(options, message):
+    config = peft.LoraConfig(**{"target_modules": ["0"]} | options)
+    with pytest.raises(ValueError, match=message):
+        peft.get_peft_model(nn.Sequential(nmt.PackedLinear(16, 16)), with_lora_support(config))

@@ -1,0 +1,96 @@
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import nmsparse.torch as nmt
+from nmsparse.transformers import AdvanceCallback
+from tests.tiny_models import make_model
+from tests.torch.ranks import run_on_two_ranks
+
+RAMP_STEPS, STEPS = 3, 5
+ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(64 * 3).remainder(61).view(24, 8)]
+
+
+def make_trainer(folder, own_optimizer=False, callbacks=(AdvanceCallback,), **options):
+    model = make_model("llama", num_hidden_layers=1)
+    nmt.swap_linear_layers(model, nmt.MonarchLinear.from_dense, include=["q_proj", "o_proj"])
+    nmt.swap_linear_layers(
+        model, partial(nmt.TransposableSparseLinear.from_dense, refresh_every=2), include="up_proj"
+    )
+    nmt.swap_linear_layers(model, nmt.PackedLinear.from_dense)
+    nmt.warm_start(model, RAMP_STEPS)
+    optimizer = torch.optim.AdamW(nmt.parameter_groups(model, 0.01)) if own_optimizer else None
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=STEPS, learning_rate=0.01, **defaults | options
+    )
+    return transformers.Trainer(
+        model, arguments, train_dataset=ROWS, optimizers=(optimizer, None), callbacks=list(callbacks)
+    )
+
+
+def trained(trainer, checkpoint=None):
+    trainer.train(checkpoint)
+    return dict(trainer.model.state_dict())
+
+
+@pytest.mark.filterwarnings("error:.*has not moved")
+def test_schedules_move_once_a_step_with_accumulation_and_checkpointing(tmp_path):
+    seen = []
+
+    class Recorder(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **parts):
+            block = model.model.layers[0]
+            seen.append((block.self_attn.q_proj.guide.step, block.mlp.up_proj.mask.age))
+
+    options = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 2,
+        "gradient_checkpointing": True,
+    }
+    state = trained(make_trainer(tmp_path, callbacks=[AdvanceCallback, Recorder], **options))
+    assert seen == [(1, 1), (2, 0), (3, 1), (3, 0), (3, 1)]
+    assert_close(state, trained(make_trainer(tmp_path)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("own_optimizer", [False, True])
+def test_training_resumes_to_the_same_bits_in_the_ramp_and_after_it(tmp_path, own_optimizer):
+    expected = trained(make_trainer(tmp_path, own_optimizer, save_strategy="steps", save_steps=1))
+    for step in 1, RAMP_STEPS, RAMP_STEPS + 1:
+        resumed = trained(make_trainer(tmp_path, own_optimizer), str(tmp_path / f"checkpoint-{step}"))
+        assert_close(resumed, expected, atol=0, rtol=0)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"checkpoint-{STEPS}")
+    assert_close(dict(loaded.state_dict()), expected, atol=0, rtol=0)
+
+
+def test_without_the_callback_there_is_one_warning(tmp_path):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trained(make_trainer(tmp_path, callbacks=[]))
+    assert sum("schedule of 3 layers has not moved" in str(each.message) for each in caught) == 1
+
+
+def train_one_rank(rank, folder):
+    options = {"per_device_train_batch_size": 1, "ddp_backend": "gloo", "ddp_find_unused_parameters": False}
+    trainer = make_trainer(folder, **options)
+    torch.save(trained(trainer), folder / f"rank{rank}")
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    trainer.accelerator.free_memory()
+    with pytest.raises(ValueError, match="unset ddp_static_graph"):
+        make_trainer(folder, ddp_static_graph=True, **options).train()
+
+
+def test_two_processes_train_like_one_with_no_wrapping_by_hand(tmp_path):
+    expected = trained(make_trainer(tmp_path))
+    run_on_two_ranks(train_one_rank, tmp_path)
+    first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
+    assert_close(first, second, atol=0, rtol=0)
+    assert_close(first, expected, atol=1e-4, rtol=0)
