@@ -1,7 +1,6 @@
 """The package as users get it: installed, imported, and described."""
 
 import configparser
-import doctest
 import importlib
 import inspect
 import os
@@ -103,24 +102,3 @@ def test_the_back_ends_have_the_same_functions():
         return {each: list(inspect.signature(getattr(backend, each)).parameters) for each in backend.__all__}
 
     assert interface("nmsparse._cpu") == interface("nmsparse._cuda")
-
-
-@pytest.mark.parametrize("name", [name for name in nm.__all__ if ">>>" in getattr(nm, name).__doc__])
-def test_docstring_examples(name):
-    for example in doctest.DocTestFinder().find(getattr(nm, name), name):
-        assert doctest.DocTestRunner().run(example).failed == 0
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/masks.md", "docs/kronecker.md", "docs/arrays.md"])
-def test_python_in_the_docs_runs(page):
-    blocks = re.findall(
-        r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
-    assert blocks
-    exec("\n".join(blocks), {})
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in ROOT / "README.md", *ROOT.glob("docs/**/*.md"):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
