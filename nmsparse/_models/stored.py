@@ -63,7 +63,7 @@ class StoredModel:
 
     def runner(self, read: Callable[[str], np.ndarray], device: torch.device) -> Runner:
         """A runner that gets each stored tensor from `read`."""
-        self._make_unsaved_tensors()
+        self._place_tensors()
         return Runner(self.model, device, partial(self._load, read))
 
     def _check_tensors(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -81,17 +81,21 @@ class StoredModel:
                 f"asks for {tuple(expected)}"
             )
 
-    def _make_unsaved_tensors(self) -> None:
-        """Let the model compute the buffers that no checkpoint holds, as `from_pretrained` does."""
+    def _place_tensors(self) -> None:
+        """Put just the stored tensors on the meta device, and let the model compute the others.
+
+        A constructor may ignore the default device, as `torch.normal` does.
+        """
         for name, tensor in named_tensors(self.model).items():
-            if name in self._recipes:
-                tensor._is_hf_initialized = True
-            elif tensor.is_meta:
-                parent, _, leaf = name.rpartition(".")
-                empty = torch.zeros(tensor.shape, dtype=tensor.dtype)
+            is_stored = name in self._recipes
+            if is_stored != tensor.is_meta:
+                made = torch.zeros(tensor.shape, dtype=tensor.dtype, device="meta" if is_stored else "cpu")
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
-                made = torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty
-                setattr(self.model.get_submodule(parent), leaf, made)
+                tensor = torch.nn.Parameter(made, requires_grad=False) if is_parameter else made
+                parent, _, leaf = name.rpartition(".")
+                setattr(self.model.get_submodule(parent), leaf, tensor)
+            if is_stored:
+                tensor._is_hf_initialized = True
         self.model.initialize_weights()
 
     def _load(self, read: Callable[[str], np.ndarray], names: Collection[str]) -> State:
