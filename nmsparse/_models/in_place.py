@@ -46,6 +46,8 @@ def prune_model(
     """
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "text", is_calibrated=True)
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, got {type(text).__name__}; join documents with newlines")
     with needs_extra("llm", "prune_model"):
         from .causal_lm import linear_layers, out_by_in, prune_blocks
         from .runner import Runner, choose_device

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ import torch
 from .._checks import check_integer
 
 MAX_TOKENS = 1 << 24
+
+Text = str | Iterable[str]
+"""A text, whole or as documents that are read only as far as they are needed."""
 
 _CALIBRATION_LENGTH = 256
 _FEWEST_WINDOWS = 32
@@ -22,7 +25,7 @@ _WORD_END = re.compile(r"\w(?= \w)")
 
 
 def calibration_windows(
-    config: Any, tokenizer: Any, text: str, count: int | None, length: int | None
+    config: Any, tokenizer: Any, text: Text, count: int | None, length: int | None
 ) -> torch.Tensor:
     """The first `count` windows of `length` tokens; too little text is an error."""
     length = _window_length(config, length, _CALIBRATION_LENGTH)
@@ -39,15 +42,15 @@ def calibration_windows(
         )
     tokens = _first_tokens(tokenizer, text, needed)
     if len(tokens) < needed:
-        characters = f" (about {needed * len(text) // len(tokens):,} characters like these)" if tokens else ""
+        share = f" ({needed / len(tokens):,.1f} times as much)" if tokens else ""
         raise ValueError(
             f"the calibration text has {len(tokens):,} tokens, but {count} windows of {length} need "
-            f"{needed:,}{characters}; give more text, or ask for fewer windows"
+            f"{needed:,}{share}; give more text, or ask for fewer windows"
         )
     return torch.tensor(tokens).reshape(count, length)
 
 
-def evaluation_windows(config: Any, tokenizer: Any, text: str) -> torch.Tensor:
+def evaluation_windows(config: Any, tokenizer: Any, text: Text) -> torch.Tensor:
     """The first 24 windows of 512 tokens, or as many as the text fills; a shorter text is one window."""
     length = _window_length(config, None, _EVALUATION_LENGTH)
     tokens = _first_tokens(tokenizer, text, _EVALUATION_WINDOWS * length)
@@ -74,32 +77,43 @@ def _window_length(config: Any, length: int | None, default: int) -> int:
     return length
 
 
-def _first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
-    if not isinstance(text, str):
-        raise TypeError(f"text must be a str, got {type(text).__name__}; join documents with newlines")
-    return list(itertools.islice(_tokens(tokenizer, text), count))
+def _first_tokens(tokenizer: Any, text: Text, count: int) -> list[int]:
+    return list(
+        itertools.islice(_tokens(tokenizer, _pieces([text] if isinstance(text, str) else text)), count)
+    )
 
 
-def _tokens(tokenizer: Any, text: str) -> Iterator[int]:
+def _tokens(tokenizer: Any, pieces: Iterator[str]) -> Iterator[int]:
     """The tokens of the whole text, made a piece at a time: a tokenizer takes 100 bytes a character."""
 
     def plain(piece: str) -> list[int]:
         return tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
 
-    start, stop = 0, _end_of_piece(text, 0)
-    first = tokenizer(text[:stop], return_special_tokens_mask=True, verbose=False)
+    previous = next(pieces)
+    first = tokenizer(previous, return_special_tokens_mask=True, verbose=False)
     closing = sum(itertools.takewhile(bool, reversed(first["special_tokens_mask"])))
     body_length = len(first["input_ids"]) - closing
     yield from first["input_ids"][:body_length]
-    while stop < len(text):
-        start, stop = stop, _end_of_piece(text, stop)
-        context = text[start - _CONTEXT_CHARACTERS : start]  # many tokenizers mark where a text begins
-        yield from plain(context + text[start:stop])[len(plain(context)) :]
+    for piece in pieces:
+        context = previous[-_CONTEXT_CHARACTERS:]  # many tokenizers mark where a text begins
+        yield from plain(context + piece)[len(plain(context)) :]
+        previous = piece
     yield from first["input_ids"][body_length:]
 
 
-def _end_of_piece(text: str, start: int) -> int:
-    """A place between two words if there is one near, since no token spans it."""
-    limit = start + _PIECE_CHARACTERS
-    between_words = _WORD_END.search(text, limit, limit + _PIECE_CHARACTERS)
-    return between_words.end() if between_words else limit
+def _pieces(documents: Iterable[str]) -> Iterator[str]:
+    """The text, cut between two words where there is such a place near, since no token spans it."""
+    held = ""
+    try:
+        for document in documents:
+            held, start = held + document, 0
+            while (limit := start + _PIECE_CHARACTERS) + _PIECE_CHARACTERS <= len(held):
+                between_words = _WORD_END.search(held, limit, limit + _PIECE_CHARACTERS)
+                stop = between_words.end() if between_words else limit
+                yield held[start:stop]
+                start = stop
+            held = held[start:]
+    except ValueError:  # a fault in a file counts only if the text before it is not enough
+        yield held
+        raise
+    yield held

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from .. import _arrays
 from .._models.causal_lm import PrunedLayer, linear_layers, perplexity, prune_blocks
 from .._models.runner import choose_device, find_blocks, require_known_tokens
 from .._models.stored import StoredModel
-from .._models.text import read_text
+from .._models.text import read_documents
 from .._models.windows import calibration_windows, describe_windows, evaluation_windows
 from ..pruning.layer import Pruned, prune_with_mask
 from .assembly import Assembly, Progress, counter
@@ -30,14 +31,15 @@ class Calibration:
         self,
         checkpoint: Checkpoint,
         text: Path,
+        field: str | None,
         windows: int | None,
         window_length: int | None,
         device: str | None,
     ) -> None:
         self._device, self._stored = choose_device(device), _open_model(checkpoint)
-        self._windows = calibration_windows(
-            self._stored.config, self._stored.tokenizer, read_text(text), windows, window_length
-        )
+        config, tokenizer = self._stored.config, self._stored.tokenizer
+        with closing(read_documents(text, tokenizer, field)) as documents:
+            self._windows = calibration_windows(config, tokenizer, documents, windows, window_length)
         self._model_names: dict[str, str] = {}
         self.settings = describe_windows(self._windows)
 
@@ -95,9 +97,10 @@ class Calibration:
 class Evaluation:
     """Perplexity on the first windows of a text file. Made early, so that bad input fails early."""
 
-    def __init__(self, source: Checkpoint, text: Path, device: str | None) -> None:
+    def __init__(self, source: Checkpoint, text: Path, field: str | None, device: str | None) -> None:
         self._source, self._device, self._stored = source, choose_device(device), _open_model(source)
-        self._windows = evaluation_windows(self._stored.config, self._stored.tokenizer, read_text(text))
+        with closing(read_documents(text, self._stored.tokenizer, field)) as documents:
+            self._windows = evaluation_windows(self._stored.config, self._stored.tokenizer, documents)
         require_known_tokens(self._windows, self._stored.model)
 
     def compare(self, pruned: Checkpoint) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def prune_checkpoint(
     packed: bool = False,
     calibration: str | os.PathLike[str] | None = None,
     evaluation: str | os.PathLike[str] | None = None,
+    text_field: str | None = None,
     windows: int | None = None,
     window_length: int | None = None,
     device: str | None = None,
@@ -56,12 +57,15 @@ def prune_checkpoint(
     Pruning is by magnitude, a tensor at a time, unless `calibration` names a text file: then
     `method`, `windows`, `window_length` and `device` are those of `nmsparse.prune_model`.
     `evaluation` names a text file on which perplexity is measured before and after.
+    If those files hold records, `text_field` names the one field to read.
     `include` and `exclude` are globs on tensor names. Magnitude pruning submits one job per shard
     to `executor`, whose workers must see both paths. `progress(done, total)` counts tensors.
     """
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "calibration text", is_calibrated=calibration is not None)
     _check_options(method, calibration, executor, windows, window_length)
+    if text_field is not None and calibration is None and evaluation is None:
+        raise ValueError("a text field needs calibration or evaluation text to read it from")
     checkpoint = open_checkpoint(source, revision)
     target = Destination(destination, checkpoint)
     if packed:
@@ -77,7 +81,7 @@ def prune_checkpoint(
     if calibration is not None and selection.chosen:
         with needs_extra("llm", "calibration"):
             from .calibrated import Calibration
-        calibrator = Calibration(checkpoint, Path(calibration), windows, window_length, device)
+        calibrator = Calibration(checkpoint, Path(calibration), text_field, windows, window_length, device)
         calibrator.restrict(selection)
         settings["calibration"] = calibrator.settings
     _check_adapter(checkpoint)
@@ -99,7 +103,7 @@ def prune_checkpoint(
     if evaluation is not None:
         with needs_extra("llm", "perplexity"):
             from .calibrated import Evaluation
-        evaluator = Evaluation(checkpoint, Path(evaluation), device)
+        evaluator = Evaluation(checkpoint, Path(evaluation), text_field, device)
 
     report = None if force else finished_report(checkpoint, target, job["job"], settings)
     if report is None:

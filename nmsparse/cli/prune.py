@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="prune shards on a Dask cluster that sees SRC and DST")
 
     add = parser.add_argument_group(
-        "causal language models", "TEXT is a plain or JSON Lines file."
+        "causal language models", "TEXT is plain text, JSON, JSON Lines, CSV, TSV or Parquet."
     ).add_argument
     add("--calibration", type=Path, metavar="TEXT", help="keep each layer's output on this text")
     add(
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--window-length", type=int, metavar="TOKENS", help="default: 256")
     add("--eval", type=Path, metavar="TEXT", help="print the perplexity on this text before and after")
+    add("--text-field", metavar="NAME", help="the field or column of TEXT to read (default: text, or a chat)")
     add("--device", help="cpu, cuda or cuda:INDEX (default: the GPU if there is one)")
 
 
@@ -63,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
             revision=args.revision,
             calibration=args.calibration,
             evaluation=args.eval,
+            text_field=args.text_field,
             windows=args.windows,
             window_length=args.window_length,
             device=args.device,

@@ -183,6 +183,7 @@ def test_a_packed_result_has_the_dense_ones_weights_and_perplexity(tmp_path, pru
     [
         ("mixtral", {"num_local_experts": 4, "output_router_logits": True}),  # experts are fused on loading
         ("gpt_neox", {}),  # its head is renamed
+        ("diffllama", {"num_key_value_heads": 2}),  # its constructor ignores the meta device
         ("gemma", {}),  # a tied head, and a buffer that no file holds
     ],
 )
@@ -238,3 +239,11 @@ def test_an_adapter_beside_the_model_is_copied_so_that_the_output_loads(tmp_path
     (source / "adapter_model.safetensors").rename(source / "adapter_model.bin")
     with pytest.raises(ValueError, match=r"cannot be pruned; merge the adapter first"):
         prune_checkpoint(source, tmp_path / "other", 2, 4)
+
+
+def test_a_named_field_gives_the_tokens_of_the_plain_text(tmp_path, prune):
+    save_model(tmp_path / "in", make_model("llama"))
+    (tmp_path / "a.csv").write_text("id,body\n" + "".join(f"1,{line}\n" for line in make_text().splitlines()))
+    options = {"calibration": tmp_path / "a.csv", "text_field": "body", "dry_run": True}
+    report = prune_checkpoint(tmp_path / "in", tmp_path / "out", 4, 8, **options)
+    assert report["settings"] == prune(dry_run=True)["settings"]
