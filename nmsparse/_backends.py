@@ -5,11 +5,25 @@ nothing about them. Masks see (batch, rows, columns) arrays, and products see ma
 """
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from ._arrays import Array
+
+
+class Packed(NamedTuple):
+    """A packed matrix W of ``len(values)`` rows, as docs/packed.md describes it.
+
+    Its arrays have the right shapes, but the bitmap may hold anything. Results are then unspecified, yet no
+    kernel leaves its arrays. No result depends on a slot of ``values`` that the bitmap leaves unused.
+    """
+
+    values: Array
+    bitmap: Array
+    columns: int
+    n: int
+    m: int
+    transposable: bool
 
 
 class Backend(Protocol):
@@ -17,6 +31,9 @@ class Backend(Protocol):
 
     A mask function returns the flat index of the first NaN or infinity, or None. Without ``check_finite``
     it need not look.
+
+    For a packed matrix, ``x``, ``y`` and ``dy`` hold one vector in each row, so with the batch last they are
+    transposed views. They share one dtype: that of the values, or float32 if the values have a half type.
     """
 
     def exact_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
@@ -49,29 +66,6 @@ class Backend(Protocol):
         batch_last: bool,
     ) -> None: ...
 
-
-class Packed(NamedTuple):
-    """A packed matrix W of ``len(values)`` rows, as docs/packed.md describes it.
-
-    Its arrays have the right shapes, but the bitmap may hold anything. Results are then unspecified, yet no
-    kernel leaves its arrays. No result depends on a slot of ``values`` that the bitmap leaves unused.
-    """
-
-    values: Array
-    bitmap: Array
-    columns: int
-    n: int
-    m: int
-    transposable: bool
-
-
-class PackedBackend(Protocol):
-    """The kernels for packed matrices.
-
-    ``x``, ``y`` and ``dy`` hold one vector in each row, so with the batch last they are transposed views.
-    They share one dtype: that of the values, or float32 if the values have a half type.
-    """
-
     def nm_pack(self, w: Array, mask: Array | None, packed: Packed) -> bool:
         """Fill the contiguous ``packed``, and say whether ``mask`` covers every nonzero of ``w``.
 
@@ -89,12 +83,6 @@ class PackedBackend(Protocol):
 
     def nm_weight_grad(self, x: Array, dy: Array, packed: Packed) -> None:
         """Fill the contiguous ``packed.values`` with dyᵀ·x at the kept positions, and unused slots with 0."""
-
-
-@functools.cache
-def select_packed(on_gpu: bool) -> PackedBackend:
-    """Like :func:`select`."""
-    return importlib.import_module(f"nmsparse.{'_cuda' if on_gpu else '_cpu'}.packed")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
 from .masks.tsenor import tsenor_mask, tsenor_plan
+from .packed import nm_check, nm_matmul, nm_pack, nm_unpack, nm_weight_grad
 
 __all__ = [
     "apply_mask",
@@ -15,7 +16,12 @@ __all__ = [
     "is_transposable",
     "ks_matmul",
     "ks_matmul_grad",
+    "nm_check",
     "nm_mask",
+    "nm_matmul",
+    "nm_pack",
+    "nm_unpack",
+    "nm_weight_grad",
     "tsenor_mask",
     "tsenor_plan",
 ]

@@ -7,17 +7,13 @@ import numpy as np
 from llvmlite import ir
 from numba import float32, int32, uint16, uint32
 from numba.core import types
-from numba.core.registry import cpu_target
 
 from .._arrays.dtypes import FLOATS
 from .jit import inline
+from .processor import CONVERTS_FLOAT16
 from .simd import Vector, convert, maximum, minimum, primitive, view, where
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64, SIGNED, UNSIGNED = range(6)  # The first four index FLOATS.
-
-# Without an instruction for it, LLVM converts float16 by calling a runtime library that Numba does not link.
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
-_NATIVE_FLOAT16 = "+f16c" in _features or _triple.startswith(("aarch64", "arm64"))
 
 
 @functools.cache
@@ -61,7 +57,8 @@ def _round_to_half(values: Any) -> Any:
 @inline
 def from_float16(words: Any) -> Any:
     """Widen a vector of float16 bit patterns to float32."""
-    if _NATIVE_FLOAT16:
+    # Without an instruction for it, LLVM would call a runtime library that Numba does not link.
+    if CONVERTS_FLOAT16:
         return _extend_half(words)
     wide = convert(words, uint32)
     shifted = (wide & 0x7FFF) << 13
@@ -72,7 +69,7 @@ def from_float16(words: Any) -> Any:
 @inline
 def to_float16(values: Any) -> Any:
     """Round a float32 vector to the nearest float16 bit patterns, ties to even."""
-    if _NATIVE_FLOAT16:
+    if CONVERTS_FLOAT16:
         return _round_to_half(values)
     wide = view(values, int32)
     size = wide & 0x7FFFFFFF

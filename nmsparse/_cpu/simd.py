@@ -114,6 +114,25 @@ def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(function, values)
 
 
+def emit_halves_added(builder: Any, value: Any, lanes: int) -> Any:
+    """Emit the sum of a float vector's halves, again and again until ``lanes`` are left."""
+    while (half := value.type.count // 2) >= lanes:
+        value = builder.fadd(*(shuffle(builder, value, value, range(at, at + half)) for at in (0, half)))
+    return value
+
+
+def compile_step(step: Any, arguments: tuple[Any, ...]) -> Any:
+    """Compile the function whose Numba type is ``step``, for :func:`emit_step`."""
+    step.dispatcher.compile(arguments)
+    return step.dispatcher.overloads[arguments]
+
+
+def emit_step(context: Any, builder: Any, compiled: Any, values: Sequence[Any]) -> None:
+    """Emit a call of a compiled function that returns nothing."""
+    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
+    context.add_linking_libs([compiled.library])
+
+
 def as_vector(context: Any, builder: Any, value: Any, source: Any, target: Vector) -> Any:
     """Emit ``value``, of the Numba type ``source``, in every lane; a vector stays as it is."""
     if isinstance(source, Vector):
@@ -279,14 +298,35 @@ def clear(address: Any, count: Any) -> Any:
     return types.none, emit
 
 
-@primitive
-def prefetch(address: Any) -> Any:
-    """Start moving the line at ``address``, which need not be valid, into the second-level cache."""
-
+def _prefetch(locality: int) -> Any:
     def emit(context: Any, builder: Any, at: Any) -> None:
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(at, cgutils.voidptr_t), I32(0), I32(2), I32(1)])
+        builder.call(function, [builder.bitcast(at, cgutils.voidptr_t), I32(0), I32(locality), I32(1)])
+
+    return types.none, emit
+
+
+@primitive
+def prefetch(address: Any) -> Any:
+    """Start moving the line at ``address``, which need not be valid, into the second-level cache."""
+    return _prefetch(2)
+
+
+@primitive
+def prefetch_near(address: Any) -> Any:
+    """The same, into the first-level cache."""
+    return _prefetch(3)
+
+
+@primitive
+def unroll(count: Any, step: Any, operands: Any) -> Any:
+    """Call ``step(k, *operands)`` for each k below a constant ``count``, however long that makes the code."""
+    compiled = compile_step(step, (types.int64, *operands))
+
+    def emit(context: Any, builder: Any, _count: Any, _step: Any, values: Any) -> None:
+        for k in range(count.literal_value):
+            emit_step(context, builder, compiled, [I64(k), *cgutils.unpack_tuple(builder, values)])
 
     return types.none, emit
 
@@ -411,9 +451,7 @@ def lane_sum(vector: Any) -> Any:
     """The sum of a float vector's lanes, added half to half."""
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
-        while (half := value.type.count // 2) > 0:
-            value = builder.fadd(*(shuffle(builder, value, value, range(at, at + half)) for at in (0, half)))
-        return builder.extract_element(value, I32(0))
+        return builder.extract_element(emit_halves_added(builder, value, 1), I32(0))
 
     return vector.dtype, emit
 
@@ -426,6 +464,13 @@ def bits(condition: Any) -> Any:
         return builder.zext(builder.bitcast(value, ir.IntType(condition.lanes)), I64)
 
     return types.int64, emit
+
+
+@primitive
+def lanes_of_bits(number: Any) -> Any:
+    """The inverse of :func:`bits`, with 64 lanes."""
+    result = Vector(types.boolean, 64)
+    return result, lambda context, builder, value: builder.bitcast(value, context.get_value_type(result))
 
 
 @primitive

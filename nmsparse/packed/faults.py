@@ -1,19 +1,16 @@
 """Naming the first fault in a matrix that a kernel has refused."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from .._arrays import Array
 from .._backends import Packed
-
-_ENTRIES_PER_BAND = 1 << 22
+from .bands import band_height, host_bands
 
 
 def bitmap_fault(packed: Packed, name: str) -> str:
     """Describe the first group, by bands of m rows, that has too many bits; ``name`` is what has it."""
     n, m, columns = packed.n, packed.m, packed.columns
-    for top, bitmap in _bands(packed.bitmap, m):
+    for top, bitmap in host_bands(packed.bitmap, m):
         mask = np.unpackbits(bitmap, axis=1, bitorder="little")
         along_rows = np.add.reduceat(mask[:, :columns], np.arange(0, columns, m), axis=1)
         for row, group in np.argwhere(along_rows > n)[:1]:
@@ -35,17 +32,11 @@ def bitmap_fault(packed: Packed, name: str) -> str:
 
 def stray_weight(w: Array, mask: Array) -> str:
     """Describe the first nonzero weight outside the mask."""
-    height = max(1, _ENTRIES_PER_BAND // w.shape[1])
-    for (top, weights), (_, kept) in zip(_bands(w, height), _bands(mask, height), strict=True):
+    height = band_height(w.shape[1])
+    for (top, weights), (_, kept) in zip(host_bands(w, height), host_bands(mask, height), strict=True):
         for row, column in np.argwhere((weights != 0) & ~kept)[:1]:
             return (
                 f"w[{top + row}, {column}] is {weights[row, column]}, but mask does not keep it; "
                 "pass apply_mask(w, mask) to drop such weights"
             )
     return "w or mask changed while it was being packed"
-
-
-def _bands(array: Array, height: int) -> Iterator[tuple[int, np.ndarray]]:
-    for top in range(0, len(array), height):
-        band = array[top : top + height]
-        yield top, band if isinstance(band, np.ndarray) else band.get()

@@ -9,6 +9,7 @@ from .. import _arrays, _backends
 from .._arrays import Array
 from .._checks import check_divisible
 from .._products import linear_operator
+from .csr import compressed_rows
 from .faults import bitmap_fault, stray_weight
 from .layout import Layout, check_layout
 from .product import differentiate, expand, multiply
@@ -124,6 +125,17 @@ class NMMatrix:
         """W with the type, dtype and device of the values, and +0.0 wherever no weight is kept."""
         return expand(self._values, self._bitmap, self._layout, self._transposed)
 
+    def to_scipy(self) -> Any:
+        """W as a ``scipy.sparse`` array in host memory, built with no dense matrix: CSR, or CSC for ``.T``.
+
+        It stores every kept weight, zeros too. SciPy has no half types, so they become float32.
+        """
+        with _arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+            packed = self._layout.operand(*call.arrays)
+            _check_bitmap(packed, call.on_gpu, "bitmap")
+            matrix = compressed_rows(packed)
+        return matrix.T if self._transposed else matrix
+
     def as_linear_operator(self) -> Any:
         """W as a ``LinearOperator``: SciPy's for host memory, and ``cupyx.scipy``'s for a GPU.
 
@@ -195,10 +207,10 @@ def pack(
             _arrays.check_dtype("mask", mask, [np.dtype(bool)])
             if mask.shape != w.shape:
                 raise ValueError(f"mask has shape {mask.shape}, but w has {w.shape}")
-        values = call.xp.empty(layout.values_shape, w.dtype)
-        bitmap = call.xp.empty(layout.bitmap_shape, np.uint8)
+        values = call.empty(layout.values_shape, w.dtype)
+        bitmap = call.empty(layout.bitmap_shape, np.uint8)
         packed = layout.operand(values, bitmap)
-        if w.size and not _backends.select_packed(call.on_gpu).nm_pack(w, mask, packed):
+        if w.size and not _backends.select(call.on_gpu).nm_pack(w, mask, packed):
             raise ValueError(stray_weight(w, mask))
         _check_bitmap(packed, call.on_gpu, "w" if mask is None else "mask")
         return unchecked(call.give(values), call.give(bitmap), layout)
@@ -249,5 +261,5 @@ def nm_matmul_grad(
 
 
 def _check_bitmap(packed: _backends.Packed, on_gpu: bool, name: str) -> None:
-    if packed.bitmap.size and not _backends.select_packed(on_gpu).nm_check(packed):
+    if packed.bitmap.size and not _backends.select(on_gpu).nm_check(packed):
         raise ValueError(bitmap_fault(packed, name))

@@ -27,7 +27,7 @@ def multiply(
         packed = layout.operand(values, bitmap)
         shape = result_shape(x, values, layout, transposed, batch_last)
         if out is None:
-            target = call.xp.empty(shape, x.dtype)
+            target = call.empty(shape, x.dtype)
         else:
             check_like_result("out", target, shape, x.dtype)
             _arrays.check_writable(target, {"x": x, "values": values, "bitmap": bitmap})
@@ -35,7 +35,7 @@ def multiply(
             target[...] = 0
         elif target.size:
             y = _vectors(target, batch_last)
-            _backends.select_packed(call.on_gpu).nm_matmul(_vectors(x, batch_last), packed, y, transposed)
+            _backends.select(call.on_gpu).nm_matmul(_vectors(x, batch_last), packed, y, bool(transposed))
             if out is not None and not call.xp.may_share_memory(y, target):
                 target[...] = y.reshape(shape)  # Its leading axes have no single stride.
         return call.give(target) if out is None else out
@@ -58,11 +58,11 @@ def differentiate(
         packed = layout.operand(values, bitmap)
         check_like_result("dy", dy, result_shape(x, values, layout, transposed, batch_last), x.dtype)
         has_terms = x.size and dy.size
-        allocate = call.xp.empty if has_terms else call.xp.zeros
+        allocate = call.empty if has_terms else call.xp.zeros
         dx = allocate(x.shape, x.dtype) if need_dx else None
         dw = allocate(values.shape, values.dtype) if need_dw else None
         if has_terms:
-            backend, dy = _backends.select_packed(call.on_gpu), _vectors(dy, batch_last)
+            backend, dy = _backends.select(call.on_gpu), _vectors(dy, batch_last)
             if need_dx:
                 backend.nm_matmul(dy, packed, _vectors(dx, batch_last), not transposed)
             if need_dw:
@@ -76,9 +76,9 @@ def expand(values: Array, bitmap: Array, layout: Layout, transposed: bool = Fals
     """As :meth:`NMMatrix.to_dense`."""
     with _arrays.borrow(values=values, bitmap=bitmap) as call:
         packed = layout.operand(*call.arrays)
-        w = call.xp.empty(layout.shape, packed.values.dtype)
+        w = call.empty(layout.shape, packed.values.dtype)
         if w.size:
-            _backends.select_packed(call.on_gpu).nm_unpack(packed, w)
+            _backends.select(call.on_gpu).nm_unpack(packed, w)
         return call.give(w.T if transposed else w)
 
 
@@ -92,10 +92,12 @@ def result_shape(
         raise TypeError(f"x has dtype {x.dtype} but the matrix has {values.dtype}; convert x to {choices}")
     rows, columns = layout.shape
     if transposed:
-        return product_shape(x, (columns, rows), batch_last, f"the transpose of {layout}")
+        return product_shape(x, (columns, rows), batch_last, "the transposed matrix")
     return product_shape(x, (rows, columns), batch_last, layout)
 
 
 def _vectors(array: Array, batch_last: bool) -> Array:
     """One vector in each row."""
+    if array.ndim == 2:
+        return array.T if batch_last else array
     return array.reshape(len(array), -1).T if batch_last else array.reshape(-1, array.shape[-1])

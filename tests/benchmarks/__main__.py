@@ -3,13 +3,15 @@
 import argparse
 from functools import partial
 
-from tests.benchmarks import calls, kronecker, masks, tiles
+from tests.benchmarks import calls, kronecker, masks, packed, tiles
 from tests.benchmarks.harness import Bench
 
 SUITES = {
     "masks": masks.run_cpu,
     "quality": masks.run_quality,
     "kronecker": kronecker.run_cpu,
+    "packed": packed.run,
+    "packed-batches": packed.run_batches,
     "calls": calls.run,
     "gpu-masks": masks.run_gpu,
     "gpu-kronecker": kronecker.run_gpu,
@@ -17,7 +19,11 @@ SUITES = {
     "gpu-grid": partial(kronecker.run_grid, sample=False),
     "gpu-tiles": tiles.run,
 }
-DEFAULTS = {"cpu": ["masks", "quality", "kronecker"], "cuda": ["gpu-masks", "gpu-kronecker", "gpu-sample"]}
+DEFAULTS = {
+    "cpu": ["masks", "quality", "kronecker", "packed"],
+    "cuda": ["gpu-masks", "gpu-kronecker", "gpu-sample"],
+}
+CPU_ONLY = ("masks", "kronecker", "packed", "packed-batches")
 
 
 def main(argv=None):
@@ -32,7 +38,7 @@ def main(argv=None):
     )
     args = parser.parse_args(argv)
     for suite in args.suites:
-        if suite not in SUITES or (args.device == "cuda" and suite in ("masks", "kronecker")):
+        if suite not in SUITES or (args.device == "cuda" and suite in CPU_ONLY):
             parser.error(
                 f"no suite {suite!r} for {args.device}; the usual ones are {', '.join(DEFAULTS[args.device])}"
             )

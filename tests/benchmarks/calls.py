@@ -15,7 +15,11 @@ def array_calls(bench):
     """Rows of the table: for each name, a call, and whether the target holds for it."""
     x, w, factor = bench.normal(1, 64), bench.normal(16, 16), bench.normal(8, 8, 8, 1)
     half_x, half_w, half_factor = x.bfloat16(), w.bfloat16(), factor.bfloat16()
+    matrix = torch.eye(64)
+    p, half_p = nm.pack(matrix.numpy(), 1, 64), nm.pack(matrix.bfloat16(), 1, 64)
     return {
+        "nm_matmul, NumPy": (partial(nm.nm_matmul, x.numpy(), p), True),
+        "nm_matmul, PyTorch bfloat16": (partial(nm.nm_matmul, half_x, half_p), False),
         "ks_matmul, NumPy": (partial(nm.ks_matmul, x.numpy(), factor.numpy()), True),
         "ks_matmul, PyTorch": (partial(nm.ks_matmul, x, factor), False),
         "ks_matmul, PyTorch bfloat16": (partial(nm.ks_matmul, half_x, half_factor), False),

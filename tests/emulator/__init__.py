@@ -1,7 +1,7 @@
 """Runs the unchanged CUDA source on the host, under sanitizers. See docs/cuda.md."""
 
 from nmsparse import _backends, _cuda
-from nmsparse._cuda import packed, runtime
+from nmsparse._cuda import runtime
 
 from . import host_runtime
 from .errors import KernelFault, LaunchRefused
@@ -13,6 +13,5 @@ __all__ = ["KernelFault", "LaunchRefused", "install", "launch_source"]
 def install(monkeypatch):
     """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
     monkeypatch.setattr(_backends, "select", lambda on_gpu: _cuda)
-    monkeypatch.setattr(_backends, "select_packed", lambda on_gpu: packed)
     for name in ("address", "cublas", "empty", "full", "is_capturing", "launch", "limits"):
         monkeypatch.setattr(runtime, name, getattr(host_runtime, name))

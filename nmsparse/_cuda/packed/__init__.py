@@ -1,4 +1,4 @@
-"""Launchers for packed N:M matrices. ``_backends.PackedBackend`` is their interface."""
+"""Launchers for packed N:M matrices."""
 
 from .bitmap import nm_check
 from .pack import nm_pack

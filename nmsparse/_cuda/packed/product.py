@@ -8,7 +8,7 @@ from ..ks import ks_forward, ks_tiling
 from ..runtime import Array, ceil_div
 from . import few_vectors
 from .pack import collect
-from .unpack import nm_unpack
+from .unpack import nm_unpack, unpack_columns
 
 MAX_FEW_VECTORS = 64
 PANEL_BYTES = 32 << 20
@@ -21,7 +21,7 @@ def nm_matmul(x: Array, packed: Packed, y: Array, transposed: bool) -> None:
         few_vectors.multiply(x, packed, y, bool(transposed))
     elif transposed:
         for columns, panel in _column_panels(packed, x):
-            nm_unpack(packed, panel, columns.start)
+            unpack_columns(packed, panel, columns.start)
             _multiply(x, panel[:, : columns.stop - columns.start].T, y[:, columns])
     else:
         for rows, panel in _row_panels(packed, x):

@@ -13,7 +13,12 @@ from .operands import converting, pattern, stripes
 HEIGHT = 4
 
 
-def nm_unpack(packed: Packed, w: Array, first_column: int = 0) -> None:
+def nm_unpack(packed: Packed, w: Array) -> None:
+    """Fill ``w`` with the dense matrix."""
+    unpack_columns(packed, w, 0)
+
+
+def unpack_columns(packed: Packed, w: Array, first_column: int) -> None:
     """Fill ``w``, of any float dtype that holds the values, with the columns from a multiple of 8 on."""
     values, bitmap, columns, n, m, _ = packed
     _plan(layout(values), layout(bitmap), layout(w), columns, n, m, first_column).launch(values, bitmap, w)

@@ -1,0 +1,157 @@
+"""A batch cut into tiles, in which the vectors run along the lanes of up to 8 registers.
+
+One kept weight then costs 8 multiply-adds, and a dropped one costs nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import int64, uint8
+
+from ..._arrays import accumulator
+from ..jit import helper, inline
+from ..ks.lookahead import LINE_BYTES
+from ..ks.tiles import Vectors, load_tile, staging_pitch
+from ..processor import REGISTER_BYTES
+from ..records import address
+from ..simd import Static, clear, local, pointer, prefetch
+from ..team import run_on_team, team_kernel
+from .planning import round_up, vector_fields
+from .registers import lanes_of
+from .rows import bit_field
+
+TILE_BYTES = 8 * REGISTER_BYTES
+"""Of one feature in a whole tile."""
+
+TILES = 4
+_ROUND_BYTES = 8 << 20
+_FEATURES_PER_ITEM = 256
+_TWO, _FOUR, _SIX, _EIGHT = map(Static, (2, 4, 6, 8))
+
+
+class Tiles(NamedTuple):
+    """``batch`` vectors in tiles ``stride`` bytes apart. The last tile may be 2, 4 or 6 registers wide."""
+
+    address: int
+    batch: int
+    stride: int
+
+
+class Panel(NamedTuple):
+    """A few features of a tile, and the address of those that come next."""
+
+    features: Any
+    following: Any
+
+
+def tile_length(itemsize: int) -> int:
+    """The vectors in a whole tile."""
+    return TILE_BYTES // itemsize
+
+
+def panel_depth(m: int, most_bytes: int) -> int:
+    """How many features of a tile to keep in the first-level cache; one word must have their bits.
+
+    With whole groups, every output has the same number of terms, so the processor predicts its loop.
+    """
+    most = min(64, most_bytes // TILE_BYTES)
+    return most // m * m or most
+
+
+def rounds(batch: int, features: int, itemsize: int) -> list[slice]:
+    """Parts of a batch whose tiles take 8 MB; up to 32 MB, if that lets TILES of them share a pass over W."""
+    tile = features * TILE_BYTES
+    usual, most = _ROUND_BYTES // (TILES * tile) * TILES, TILES * _ROUND_BYTES // tile
+    length = max(usual, min(TILES, most), 1) * tile_length(itemsize)
+    return [slice(first, first + length) for first in range(0, batch, length)]
+
+
+def cut_into_tiles(x: np.ndarray) -> tuple[np.ndarray, tuple[int, int, int]]:
+    """The memory of x's tiles, which the caller must keep, and the fields of :class:`Tiles`."""
+    real, (batch, features) = accumulator(x.dtype), x.shape
+    count, padded = -(-batch // tile_length(real.itemsize)), round_up(features, 8)
+    memory = np.empty(padded * round_up(batch * real.itemsize, 2 * REGISTER_BYTES) + LINE_BYTES, np.uint8)
+    tiles = round_up(address(memory), LINE_BYTES), batch, padded * TILE_BYTES
+    staging = 8 * staging_pitch.py_func(_FEATURES_PER_ITEM) * real.itemsize
+    items = count * -(-features // _FEATURES_PER_ITEM)
+    run_on_team(_fill_tiles, (vector_fields(x), tiles, real), items, x.size, staging)
+    return memory, tiles
+
+
+@inline
+def tile_count(tiles: Tiles, real: Any) -> int:
+    """How many tiles there are."""
+    return -(-tiles.batch // (8 * lanes_of(real)))
+
+
+@inline
+def tile_width(tiles: Tiles, tile: int, real: Any) -> int:
+    """The values in a feature of this tile."""
+    pair = 2 * lanes_of(real)
+    return min(4, -(-tiles.batch // pair) - 4 * tile) * pair
+
+
+@inline
+def feature_of(tiles: Tiles, tile: int, feature: int, real: Any) -> Any:
+    """A pointer to a feature of a tile."""
+    return pointer(tiles.address + tile * tiles.stride, real) + feature * tile_width(tiles, tile, real)
+
+
+@inline
+def panel_of(tiles: Tiles, tile: int, feature: int, next_tile: int, next_feature: int, real: Any) -> Panel:
+    """The panel that starts at a feature of a tile, before the one that starts at another."""
+    return Panel(
+        feature_of(tiles, tile, feature, real),
+        pointer(feature_of(tiles, next_tile, next_feature, real), uint8),
+    )
+
+
+@inline
+def look_ahead(panel: Panel, row: int) -> None:
+    """Fetch a little more of the next panel with each row of W that meets this one."""
+    prefetch(panel.following + 2 * row * LINE_BYTES)
+    prefetch(panel.following + (2 * row + 1) * LINE_BYTES)
+
+
+@inline
+def part_of(x: Vectors, tile: int, first: int, features: int, real: Any) -> Vectors:
+    """At most so many features from ``first``, of the vectors in one tile."""
+    length = 8 * lanes_of(real)
+    start = x.address + tile * length * x.vector_stride + first * x.feature_stride
+    batch, features = min(length, x.batch - tile * length), min(features, x.features - first)
+    return Vectors(start, x.format, x.itemsize, batch, features, x.vector_stride, x.feature_stride)
+
+
+@helper
+def cut_masks(masks: Any, words: Any, pitch: int, rows: int, first: int, depth: int) -> None:
+    """From rows of bits ``pitch`` words apart, each row's bits for the panel that starts at ``first``."""
+    for row in range(rows):
+        masks[row] = bit_field(words + row * pitch, first, depth)
+
+
+@inline
+def with_constant_width(step: Any, operands: Any, width: int, real: Any) -> None:
+    """Call ``step(*operands, registers, real)`` for a tile of this width."""
+    registers = width // lanes_of(real)
+    if registers == 8:
+        step(*operands, _EIGHT, real)
+    elif registers == 6:
+        step(*operands, _SIX, real)
+    elif registers == 4:
+        step(*operands, _FOUR, real)
+    else:
+        step(*operands, _TWO, real)
+
+
+@team_kernel
+def _fill_tiles(item: int, memory: int, x_fields: Any, tile_fields: Any, real: Any) -> None:
+    x, tiles, in_order = Vectors(*x_fields), Tiles(*tile_fields), local(int64, 1, _FEATURES_PER_ITEM)
+    for feature in range(_FEATURES_PER_ITEM):
+        in_order[feature] = feature
+    items_per_tile = -(-x.features // _FEATURES_PER_ITEM)
+    tile, first = item // items_per_tile, item % items_per_tile * _FEATURES_PER_ITEM
+    part, width = part_of(x, tile, first, _FEATURES_PER_ITEM, real), tile_width(tiles, tile, real)
+    target = feature_of(tiles, tile, first, real)
+    if part.batch < width:
+        clear(target, part.features * width)
+    load_tile(target, width, in_order, part, pointer(memory, real), real)

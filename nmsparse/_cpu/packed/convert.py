@@ -1,0 +1,171 @@
+"""Packing, unpacking and checking. They only move bits, so one kernel serves each entry size."""
+
+from typing import Any
+
+import numpy as np
+from numba import int64, uint8
+
+from ..._backends import Packed
+from ..formats import magnitude_bits
+from ..jit import inline, kernel
+from ..ks.tiles import Vectors
+from ..records import address
+from ..simd import (
+    bits,
+    clear,
+    convert,
+    copy_bytes,
+    count_bits,
+    lanes_of_bits,
+    largest,
+    load,
+    local,
+    lowest_bit,
+    pointer,
+    store,
+)
+from ..strided import gather, word_type
+from ..threads import run_in_parts, scratch
+from .planning import vector_fields
+from .rows import Span, Stored, group_bits, low_bits, read_bits, slots_of, span_of, stored_fields, words_for
+
+# A span has at most _COLUMNS columns, and starts both a group and a byte of the bitmap.
+_ROWS, _COLUMNS = 16, 1024
+_WORDS, _PITCH = words_for(_COLUMNS), _COLUMNS + 64
+
+
+def nm_pack(w: np.ndarray, mask: np.ndarray | None, packed: Packed) -> bool:
+    """Fill ``packed``, and say whether ``mask`` covers every nonzero of ``w``."""
+    mask_fields = vector_fields(w if mask is None else mask)
+    arguments = vector_fields(w), mask is not None, mask_fields, stored_fields(packed), word_type(w)
+
+    def work(start: int, stop: int) -> bool:
+        staging = scratch(_ROWS * _PITCH * (w.itemsize + 1))
+        return _pack_bands(*arguments, magnitude_bits(w.dtype), address(staging), start, stop)
+
+    return all(run_in_parts(work, -(-len(w) // _ROWS), 2 * w.size))
+
+
+def nm_unpack(packed: Packed, w: np.ndarray) -> None:
+    """Fill the contiguous ``w``."""
+    arguments = stored_fields(packed), address(w), word_type(w)
+    run_in_parts(lambda start, stop: _unpack_rows(*arguments, start, stop), len(w), 2 * w.size)
+
+
+def nm_check(packed: Packed) -> bool:
+    """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
+    if packed.columns % 8 and (packed.bitmap[:, -1] >> packed.columns % 8).any():
+        return False
+    arguments, bands = (stored_fields(packed), packed.transposable), -(-len(packed.bitmap) // packed.m)
+    return all(
+        run_in_parts(lambda start, stop: _check_bands(*arguments, start, stop), bands, 4 * packed.bitmap.size)
+    )
+
+
+@inline
+def _span_width(m: int) -> int:
+    return _COLUMNS // (8 * m) * (8 * m)
+
+
+@inline
+def _adjacent(array: Vectors, top: int, rows: int, span: Span, staging: int) -> tuple[int, int]:
+    """The address and row stride of a rectangle whose rows are contiguous, and readable in runs of 64."""
+    source = array.address + top * array.vector_stride + span.left * array.feature_stride
+    if array.feature_stride == array.itemsize and span.width % 64 == 0:
+        return source, array.vector_stride
+    target = staging, _PITCH * array.itemsize, array.itemsize
+    gather(target, (source, array.vector_stride, array.feature_stride), rows, span.width, array.itemsize)
+    return staging, target[1]
+
+
+@inline
+def _fill_slots(slots: Any, row: Any, words: Any, w: Stored, span: Span) -> None:
+    for column in range(0, span.width, w.m):
+        left = group_bits(words, column, w, span)
+        for k in range(w.n):
+            slots[k] = row[column + lowest_bit(left)] if left else row[0] ^ row[0]
+            left &= left - 1
+        slots = slots + w.n
+
+
+@kernel
+def _pack_bands(
+    dense_fields: Any,
+    has_mask: bool,
+    mask_fields: Any,
+    w_fields: Any,
+    word: Any,
+    limits: Any,
+    staging: int,
+    start: int,
+    stop: int,
+) -> bool:
+    dense, mask, w, words = (
+        Vectors(*dense_fields),
+        Vectors(*mask_fields),
+        Stored(*w_fields),
+        local(int64, 1, _WORDS),
+    )
+    for top in range(start * _ROWS, stop * _ROWS, _ROWS):
+        for left in range(0, w.columns, _span_width(w.m)):
+            rows, span = min(_ROWS, w.rows - top), span_of(w, left, _span_width(w.m))
+            entries, stride = _adjacent(dense, top, rows, span, staging)
+            flags, flag_stride = (
+                _adjacent(mask, top, rows, span, staging + _ROWS * _PITCH * w.itemsize)
+                if has_mask
+                else (0, 0)
+            )
+            for r in range(rows):
+                row = pointer(entries + r * stride, word)
+                for k in range(0, span.width, 64):
+                    inside = low_bits(min(64, span.width - k))
+                    kept = nonzero = bits(load(row + k, 64) & limits[0] != 0) & inside
+                    if has_mask:
+                        kept = bits(load(pointer(flags + r * flag_stride, uint8) + k, 64) != 0) & inside
+                    if nonzero & ~kept:
+                        return False
+                    words[k >> 6] = kept
+                target = pointer(w.bitmap + (top + r) * w.bitmap_row_stride + (left >> 3), uint8)
+                copy_bytes(target, pointer(words, uint8), (span.width + 7) >> 3)
+                _fill_slots(pointer(slots_of(w, top + r, span), word), row, words, w, span)
+    return True
+
+
+@kernel
+def _unpack_rows(w_fields: Any, dense: int, word: Any, start: int, stop: int) -> None:
+    w, words = Stored(*w_fields), local(int64, 1, _WORDS)
+    for row in range(start, stop):
+        for first in range(0, w.columns, _span_width(w.m)):
+            span = span_of(w, first, _span_width(w.m))
+            target, slots = pointer(dense, word) + (row * w.columns + first), slots_of(w, row, span)
+            read_bits(words, w, row, span)
+            clear(target, span.width)
+            for column in range(0, span.width, w.m):
+                left = group_bits(words, column, w, span)
+                for k in range(min(count_bits(left), w.n)):
+                    target[column + lowest_bit(left)] = pointer(slots + k * w.slot_stride, word)[0]
+                    left &= left - 1
+                slots += w.n * w.slot_stride
+
+
+@kernel
+def _check_bands(w_fields: Any, transposable: bool, start: int, stop: int) -> bool:
+    w, words, column_counts = Stored(*w_fields), local(int64, 1, _WORDS), local(uint8, 1, _COLUMNS)
+    for top in range(start * w.m, stop * w.m, w.m):
+        for left in range(0, w.columns, _span_width(w.m)):
+            span, fullest = span_of(w, left, _span_width(w.m)), 0
+            clear(column_counts, _COLUMNS)
+            for row in range(top, min(top + w.m, w.rows)):
+                read_bits(words, w, row, span)
+                for column in range(0, span.width, w.m):
+                    fullest = max(fullest, count_bits(group_bits(words, column, w, span)))
+                for k in range(0, span.width, 64):
+                    store(
+                        column_counts + k,
+                        load(column_counts + k, 64) + convert(lanes_of_bits(words[k >> 6]), uint8),
+                    )
+            for k in range(0, span.width if transposable else 0, 64):
+                fullest = max(fullest, int64(largest(load(column_counts + k, 64))))
+            if fullest > w.n:
+                return False
+    return True

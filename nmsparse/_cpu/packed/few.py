@@ -1,0 +1,228 @@
+"""The product with a few vectors, which is bound by memory: expand a register of W, and multiply densely."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import int64, uint8
+
+from ..._arrays import accumulator
+from ..._backends import Packed
+from ..formats import FLOAT32
+from ..jit import inline
+from ..ks.tiles import Vectors, read_run, write_run
+from ..processor import HAS_AVX512, REGISTER_BYTES
+from ..simd import Static, clear, lane_sum, local, multiply_add, pointer, prefetch, size, store, unroll
+from ..team import run_on_team, team_kernel
+from ..threads import thread_count
+from .planning import KEPT_PLANS, lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
+from .registers import (
+    MOST_LANES,
+    STEP,
+    expand,
+    lanes_of,
+    load_registers,
+    steps_in,
+    with_constant_format,
+    zero_registers,
+)
+from .rows import Span, Stored, open_row, prefetch_bits, span_of, stored_fields, words_for
+
+# ROWS rows of W meet one vector or VECTORS of them at once, which takes half of the registers.
+ROWS, VECTORS = (4, 4) if HAS_AVX512 else (4, 2)
+_ONE, _SEVERAL = Static(1), Static(VECTORS)
+_PAIRS, _SUMS = ROWS * VECTORS, STEP * VECTORS
+_ROWS_AHEAD = 8
+_CYCLES_PER_ENTRY = 0.3
+
+
+class Plan(NamedTuple):
+    """An item has ``outputs`` outputs. The rest places the buffers in scratch memory."""
+
+    outputs: int
+    input_pitch: int
+    output_pitch: int
+    words_pitch: int
+    staging_pitch: int
+    inputs_at: int
+    outputs_at: int
+    words_at: int
+    staging_at: int
+
+
+def multiply_few(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) -> None:
+    """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
+    real = accumulator(x.dtype)
+    plan, items, cycles, memory = _plan(
+        x.shape, y.shape[1], packed.m, real.itemsize, transposed, thread_count()
+    )
+    operands = vector_fields(x), stored_fields(packed), vector_fields(y), plan, transposed, real
+    run_on_team(_multiply_few, operands, items, cycles, memory)
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _plan(
+    x_shape: tuple[int, int], outputs: int, m: int, itemsize: int, transposed: bool, threads: int
+) -> tuple[tuple[int, ...], int, float, int]:
+    """The fields of a :class:`Plan`, then the items, cycles and memory of the whole product."""
+    batch, inputs = x_shape
+    if transposed:
+        share = width = whole_groups(share_of(outputs, threads, 128, 2048), m)
+    else:
+        share, width = round_up(share_of(outputs, 4 * threads, 16, 128), ROWS), inputs
+    vectors = batch if batch == 1 else round_up(batch, VECTORS)
+    pitches = pitch_for(inputs), pitch_for(share), words_for(width), width * itemsize + REGISTER_BYTES
+    counts = vectors * itemsize, vectors * itemsize, ROWS * 8, ROWS
+    offsets, memory = lay_out(*(count * pitch for count, pitch in zip(counts, pitches, strict=True)))
+    cycles = _CYCLES_PER_ENTRY * inputs * outputs * -(-batch // VECTORS)
+    return (share, *pitches, *offsets), -(-outputs // share), cycles, memory
+
+
+class Rows(NamedTuple):
+    """ROWS open rows of W: the addresses of their weights, and their bits."""
+
+    starts: Any
+    words: Any
+    words_pitch: int
+    steps: int
+    ahead: int
+
+
+class Lines(NamedTuple):
+    """Vectors that are ``pitch`` values apart."""
+
+    first: Any
+    pitch: int
+
+
+@inline
+def _open_rows(starts: Any, memory: int, plan: Plan, w: Stored, top: int, span: Span, real: Any) -> Rows:
+    """Rows beyond the matrix keep nothing."""
+    words = pointer(memory + plan.words_at, int64)
+    for r in range(ROWS):
+        starts[r] = memory + plan.staging_at + r * plan.staging_pitch
+        if top + r < w.rows:
+            prefetch_bits(w, top + r + _ROWS_AHEAD, span)
+            starts[r] = open_row(words + r * plan.words_pitch, starts[r], w, top + r, span)
+        else:
+            clear(words + r * plan.words_pitch, plan.words_pitch)
+    return Rows(starts, words, plan.words_pitch, steps_in(span.width, real), _ROWS_AHEAD * w.row_stride)
+
+
+@inline
+def _next_weights(r: int, rows: Rows, cursors: Any, step: int, format: int, real: Any) -> Any:
+    """A step's registers of row ``r``, whose cursor moves past them."""
+    prefetch(pointer(cursors[r] + rows.ahead, uint8))
+    if format >= FLOAT32:
+        prefetch(pointer(cursors[r] + rows.ahead + REGISTER_BYTES, uint8))
+    weights, cursors[r] = expand(cursors[r], rows.words + r * rows.words_pitch, step, format, real)
+    return weights
+
+
+@inline
+def _dot_step(r: int, place: Any, sums: Any, inputs: Lines, count: Any, real: Any) -> None:
+    weights, lanes = _next_weights(r, *place, real), lanes_of(real)
+    for k in range(STEP):
+        for v in range(size(count)):
+            total = sums + (r * VECTORS + v) * lanes
+            terms = load_registers(inputs.first + (v * inputs.pitch + k * lanes), 1)
+            store(total, multiply_add(weights[k], terms, load_registers(total, 1)))
+
+
+@inline
+def _dot_rows(outputs: Lines, inputs: Lines, rows: Rows, count: Any, format: int, real: Any) -> None:
+    """For W: each row's dot products with ``count`` vectors."""
+    lanes, sums, cursors = lanes_of(real), local(real, _PAIRS, MOST_LANES), local(int64, 1, ROWS)
+    for r in range(ROWS):
+        cursors[r] = rows.starts[r]
+        for v in range(size(count)):
+            store(sums + (r * VECTORS + v) * lanes, zero_registers(real, 1))
+    for step in range(rows.steps):
+        columns = Lines(inputs.first + step * STEP * lanes, inputs.pitch)
+        unroll(ROWS, _dot_step, ((rows, cursors, step, format), sums, columns, count, real))
+    for r in range(ROWS):
+        for v in range(size(count)):
+            outputs.first[v * outputs.pitch + r] = lane_sum(
+                load_registers(sums + (r * VECTORS + v) * lanes, 1)
+            )
+
+
+@inline
+def _add_step(r: int, place: Any, sums: Any, inputs: Lines, count: Any, real: Any) -> None:
+    weights = _next_weights(r, *place, real)
+    for v in range(size(count)):
+        for k in range(STEP):
+            total = sums + (v * STEP + k) * lanes_of(real)
+            store(
+                total, multiply_add(weights[k], inputs.first[v * inputs.pitch + r], load_registers(total, 1))
+            )
+
+
+@inline
+def _add_rows(outputs: Lines, inputs: Lines, rows: Rows, count: Any, format: int, real: Any) -> None:
+    """For Wᵀ: add each row, times its entry of a vector, to that vector's outputs."""
+    lanes, sums, cursors = lanes_of(real), local(real, _SUMS, MOST_LANES), local(int64, 1, ROWS)
+    for r in range(ROWS):
+        cursors[r] = rows.starts[r]
+    for step in range(rows.steps):
+        columns = outputs.first + step * STEP * lanes
+        for v in range(size(count)):
+            for k in range(STEP):
+                store(
+                    sums + (v * STEP + k) * lanes,
+                    load_registers(columns + (v * outputs.pitch + k * lanes), 1),
+                )
+        unroll(ROWS, _add_step, ((rows, cursors, step, format), sums, inputs, count, real))
+        for v in range(size(count)):
+            for k in range(STEP):
+                store(
+                    columns + (v * outputs.pitch + k * lanes),
+                    load_registers(sums + (v * STEP + k) * lanes, 1),
+                )
+
+
+@inline
+def _for_each_vector(
+    step: Any, outputs: Any, inputs: Any, plan: Plan, rows: Rows, batch: int, format: int, real: Any
+) -> None:
+    for first in range(0, batch, VECTORS):
+        their_outputs = Lines(outputs + first * plan.output_pitch, plan.output_pitch)
+        their_inputs = Lines(inputs + first * plan.input_pitch, plan.input_pitch)
+        if first + 1 == batch:
+            with_constant_format(step, (their_outputs, their_inputs, rows, _ONE), format, real)
+        else:
+            with_constant_format(step, (their_outputs, their_inputs, rows, _SEVERAL), format, real)
+
+
+@team_kernel
+def _multiply_few(
+    item: int,
+    memory: int,
+    x_fields: Any,
+    w_fields: Any,
+    y_fields: Any,
+    fields: Any,
+    transposed: bool,
+    real: Any,
+) -> None:
+    x, w, y, plan = Vectors(*x_fields), Stored(*w_fields), Vectors(*y_fields), Plan(*fields)
+    inputs, outputs = pointer(memory + plan.inputs_at, real), pointer(memory + plan.outputs_at, real)
+    starts, padded = local(int64, 1, ROWS), 1 if x.batch == 1 else -(-x.batch // VECTORS) * VECTORS
+    for vector in range(padded):
+        target, length = inputs + vector * plan.input_pitch, x.features if vector < x.batch else 0
+        read_run(target, x.address + vector * x.vector_stride, x.feature_stride, length, x, real)
+        clear(target + length, plan.input_pitch - length)
+    first = item * plan.outputs
+    length = min(plan.outputs, y.features - first)
+    span = span_of(w, first if transposed else 0, length if transposed else w.columns)
+    if transposed:
+        clear(outputs, padded * plan.output_pitch)
+    for r in range(0, w.rows if transposed else length, ROWS):
+        rows = _open_rows(starts, memory, plan, w, r if transposed else first + r, span, real)
+        if transposed:
+            _for_each_vector(_add_rows, outputs, inputs + r, plan, rows, x.batch, w.format, real)
+        else:
+            _for_each_vector(_dot_rows, outputs + r, inputs, plan, rows, x.batch, w.format, real)
+    for vector in range(y.batch):
+        at = y.address + vector * y.vector_stride + first * y.feature_stride
+        write_run(at, y.feature_stride, outputs + vector * plan.output_pitch, length, y, real)

@@ -1,0 +1,147 @@
+"""The product with a batch. An item is a block of outputs for a few tiles, which share each slab of W."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import int64
+
+from ..._arrays import accumulator
+from ..._backends import Packed
+from ..jit import inline
+from ..ks.tiles import Vectors, staging_pitch, store_tile
+from ..processor import REGISTER_BYTES
+from ..simd import clear, pointer
+from ..team import run_on_team, team_kernel
+from ..threads import thread_count
+from .batch import (
+    TILE_BYTES,
+    TILES,
+    Tiles,
+    cut_into_tiles,
+    cut_masks,
+    panel_depth,
+    panel_of,
+    part_of,
+    rounds,
+    tile_count,
+    tile_length,
+    tile_width,
+)
+from .few import VECTORS, multiply_few
+from .planning import KEPT_PLANS, lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
+from .registers import with_constant_format
+from .rows import Stored, span_of, stored_fields, words_for
+from .slabs import DENSE_OUTPUTS, Block, Slab, add_product, fill_slab, skipping_pays, transpose_masks
+
+FEW_VECTORS = 4 * VECTORS
+"""Up to so many vectors, expanding the weights in registers is faster than making tiles and slabs."""
+
+_OUTPUTS, _INPUTS = 256, 192
+# Half of a first-level cache, which another thread may share; more where an output would have few terms.
+_PANEL_BYTES, _SPARSE_PANEL_BYTES = 16 << 10, 24 << 10
+
+
+class Plan(NamedTuple):
+    """A slab has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs. The rest is for scratch."""
+
+    outputs: int
+    inputs: int
+    depth: int
+    tiles: int
+    padded_outputs: int
+    slab_pitch: int
+    words_pitch: int
+    sums_at: int
+    slab_at: int
+    words_at: int
+    masks_at: int
+    staging_at: int
+
+
+def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) -> None:
+    """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
+    if len(x) <= FEW_VECTORS:
+        multiply_few(x, packed, y, transposed)
+        return
+    real, inputs, outputs = accumulator(x.dtype), x.shape[1], y.shape[1]
+    plan, memory = _plan(outputs, packed.n, packed.m, real.itemsize, transposed, thread_count())
+    for part in rounds(len(x), inputs, real.itemsize):
+        _kept, tiles = cut_into_tiles(x[part])
+        batch = len(x[part])
+        items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
+        cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
+        arrays = tiles, stored_fields(packed), vector_fields(y[part])
+        run_on_team(_multiply_tiles, (arrays, tuple(plan), transposed, real), items, cycles, memory)
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _plan(
+    all_outputs: int, n: int, m: int, itemsize: int, transposed: bool, threads: int
+) -> tuple[Plan, int]:
+    outputs, inputs = whole_groups(share_of(all_outputs, threads, 64, _OUTPUTS), m), whole_groups(_INPUTS, m)
+    depth = panel_depth(m, _PANEL_BYTES if 2 * n >= m else _SPARSE_PANEL_BYTES)
+    padded = round_up(outputs + DENSE_OUTPUTS, 16)
+    height, width = (inputs, outputs) if transposed else (padded, inputs)
+    offsets, memory = lay_out(
+        TILES * padded * TILE_BYTES,
+        height * pitch_for(width) * itemsize,
+        height * words_for(width) * 8,
+        -(-inputs // depth) * padded * 8,
+        max(width * itemsize + REGISTER_BYTES, 8 * staging_pitch.py_func(outputs) * itemsize),
+    )
+    return Plan(outputs, inputs, depth, TILES, padded, pitch_for(width), words_for(width), *offsets), memory
+
+
+@inline
+def _sums_of(memory: int, plan: Plan, tile: int, real: Any) -> Any:
+    return pointer(memory + plan.sums_at + tile % plan.tiles * plan.padded_outputs * TILE_BYTES, real)
+
+
+@inline
+def _block_of(
+    memory: int, plan: Plan, outputs: int, inputs: int, first: int, transposed: bool, real: Any
+) -> Block:
+    """The block for the panel from the slab's ``first`` input."""
+    output_stride, input_stride = (1, plan.slab_pitch) if transposed else (plan.slab_pitch, 1)
+    weights = pointer(memory + plan.slab_at, real) + first * input_stride
+    masks = pointer(memory + plan.masks_at, int64) + first // plan.depth * plan.padded_outputs
+    return Block(outputs, min(plan.depth, inputs - first), weights, output_stride, input_stride, masks)
+
+
+@team_kernel
+def _multiply_tiles(item: int, memory: int, arrays: Any, fields: Any, transposed: bool, real: Any) -> None:
+    x_fields, w_fields, y_fields = arrays
+    x, w, y, plan = Tiles(*x_fields), Stored(*w_fields), Vectors(*y_fields), Plan(*fields)
+    words, staging = pointer(memory + plan.words_at, int64), memory + plan.staging_at
+    slab = Slab(pointer(memory + plan.slab_at, real), plan.slab_pitch, words, plan.words_pitch, staging)
+    blocks, all_inputs = -(-y.features // plan.outputs), w.rows if transposed else w.columns
+    first_tile, first_output = item // blocks * plan.tiles, item % blocks * plan.outputs
+    last_tile = min(first_tile + plan.tiles, tile_count(x, real)) - 1
+    outputs = min(plan.outputs, y.features - first_output)
+    for tile in range(first_tile, last_tile + 1):
+        clear(_sums_of(memory, plan, tile, real), (outputs + DENSE_OUTPUTS) * tile_width(x, tile, real))
+
+    for first in range(0, all_inputs, plan.inputs):
+        inputs = min(plan.inputs, all_inputs - first)
+        top, height = (first, inputs) if transposed else (first_output, outputs)
+        span = span_of(w, first_output, outputs) if transposed else span_of(w, first, inputs)
+        with_constant_format(fill_slab, (slab, w, top, height, span), w.format, real)
+        for tile in range(first_tile, last_tile + 1):
+            sums, width = _sums_of(memory, plan, tile, real), tile_width(x, tile, real)
+            skips = skipping_pays(w, width, real)
+            for k in range(0, inputs, plan.depth):
+                block = _block_of(memory, plan, outputs, inputs, k, transposed, real)
+                # Only the last tile can be narrower, so if any tile skips, the first does.
+                if skips and tile == first_tile and transposed:
+                    transpose_masks(block.masks, words, plan.words_pitch, outputs, k, block.depth)
+                elif skips and tile == first_tile:
+                    cut_masks(block.masks, words, plan.words_pitch, outputs, k, block.depth)
+                following = tile, first + k + block.depth
+                if k + block.depth == inputs:
+                    following = (tile + 1, first) if tile < last_tile else (first_tile, first + inputs)
+                add_product(sums, block, panel_of(x, tile, first + k, *following, real), width, skips, real)
+
+    for tile in range(first_tile, last_tile + 1):
+        part, sums = part_of(y, tile, first_output, outputs, real), _sums_of(memory, plan, tile, real)
+        store_tile(part, sums, tile_width(x, tile, real), pointer(staging, real), real)

@@ -1,0 +1,175 @@
+"""A slab: a block of W, expanded in the second-level cache, and the two micro-kernels that multiply by it.
+
+Wᵀ differs from W only in the slab's strides and in transposing its bits, so both share the micro-kernels.
+"""
+
+from typing import Any, NamedTuple
+
+from numba import uint8, uint16
+
+from ..jit import helper, inline
+from ..ks.lookahead import LINE_BYTES
+from ..processor import HAS_AVX512, REGISTER_BYTES
+from ..simd import (
+    Static,
+    bits,
+    clear,
+    count_bits,
+    load,
+    local,
+    lowest_bit,
+    multiply_add,
+    pointer,
+    prefetch,
+    prefetch_near,
+    size,
+    store,
+    unroll,
+)
+from .batch import Panel, look_ahead, with_constant_width
+from .registers import (
+    MOST_LANES,
+    STEP,
+    expand,
+    lanes_of,
+    load_registers,
+    lowest_feature,
+    steps_in,
+    zero_registers,
+)
+from .rows import Span, Stored, open_row, prefetch_bits, slots_of
+
+DENSE_OUTPUTS = 6
+"""The dense micro-kernel's sums for so many outputs fill three quarters of the registers."""
+
+_WIDEST = 4 if HAS_AVX512 else 2
+_WIDE, _NARROW, _DENSE_SUMS = Static(_WIDEST), Static(2), DENSE_OUTPUTS * _WIDEST
+_ROWS_AHEAD = 12
+
+
+class Slab(NamedTuple):
+    """Rows of weights and rows of bits, each a pitch apart, and room to stage one row."""
+
+    weights: Any
+    pitch: int
+    words: Any
+    words_pitch: int
+    staging: int
+
+
+class Block(NamedTuple):
+    """The part of a slab that meets one panel: ``outputs`` × ``depth`` weights, and each output's bits."""
+
+    outputs: int
+    depth: int
+    weights: Any
+    output_stride: int
+    input_stride: int
+    masks: Any
+
+
+@inline
+def fill_slab(slab: Slab, w: Stored, top: int, height: int, span: Span, format: int, real: Any) -> None:
+    """Expand a span of ``height`` rows."""
+    lanes, length = lanes_of(real), span.whole_groups * w.n * w.itemsize
+    for r in range(height):
+        ahead = slots_of(w, top + r + _ROWS_AHEAD, span)
+        for line in range(ahead & -LINE_BYTES, ahead + length, LINE_BYTES):
+            prefetch(pointer(line, uint8))
+        prefetch_bits(w, top + r + _ROWS_AHEAD, span)
+        words, target = slab.words + r * slab.words_pitch, slab.weights + r * slab.pitch
+        at = open_row(words, slab.staging, w, top + r, span)
+        for step in range(steps_in(span.width, real)):
+            weights, at = expand(at, words, step, format, real)
+            for k in range(STEP):
+                store(target + (step * STEP + k) * lanes, weights[k])
+
+
+@helper
+def transpose_masks(masks: Any, words: Any, pitch: int, columns: int, first: int, depth: int) -> None:
+    """Like ``cut_masks``, for columns of bits in the ``depth`` rows from ``first``; 16 columns at a time."""
+    strip = local(uint16, 1, 64)
+    clear(strip, 64)
+    for left in range(0, columns, 16):
+        for k in range(depth):
+            strip[k] = pointer(words + (first + k) * pitch, uint16)[left >> 4]
+        for column in range(16):
+            masks[left + column] = bits(load(strip, 64) << (15 - column) >= 0x8000)
+
+
+@inline
+def skipping_pays(w: Stored, width: int, real: Any) -> bool:
+    """Compare the instructions for an entry of W. Finding a kept weight takes 7, for any width."""
+    registers = width // lanes_of(real)
+    return w.n * (registers + 7) <= w.m * (3 * registers + 1) // 2
+
+
+@helper
+def add_product(sums: Any, block: Block, panel: Panel, width: int, skips: bool, real: Any) -> None:
+    """To each output's row of ``width`` sums, add its weights times the panel's features."""
+    if skips:
+        with_constant_width(_add_kept, (sums, block, panel), width, real)
+    elif _WIDEST > 2 and width % (_WIDEST * lanes_of(real)) == 0:
+        _add_all(sums, block, panel, width, _WIDE, real)
+    else:
+        _add_all(sums, block, panel, width, _NARROW, real)
+
+
+@inline
+def _add_kept(sums: Any, block: Block, panel: Panel, registers: Any, real: Any) -> None:
+    """The sparse micro-kernel: one output at a time walks its set bits."""
+    for output in range(block.outputs):
+        look_ahead(panel, output)
+        left, row = block.masks[output], block.weights + output * block.output_stride
+        target = sums + output * size(registers) * lanes_of(real)
+        total, length = load_registers(target, registers), size(registers) * REGISTER_BYTES
+        for line in range(0, length, LINE_BYTES):
+            prefetch_near(pointer(target, uint8) + (length + line))
+        for line in range(3):
+            prefetch_near(pointer(row + block.output_stride, uint8) + line * LINE_BYTES)
+        if size(registers) <= 4:
+            # So few sums would each wait for their last addition, so every other weight has its own.
+            other = zero_registers(real, registers)
+            for _ in range(count_bits(left) >> 1):
+                total, left = _add_lowest(total, left, row, block, panel, registers)
+                other, left = _add_lowest(other, left, row, block, panel, registers)
+            total += other
+        while left:
+            total, left = _add_lowest(total, left, row, block, panel, registers)
+        store(target, total)
+
+
+@inline
+def _add_lowest(total: Any, left: int, row: Any, block: Block, panel: Panel, registers: Any) -> Any:
+    weight = row[lowest_bit(left) * block.input_stride]
+    return multiply_add(lowest_feature(panel.features, left, registers), weight, total), left & (left - 1)
+
+
+@inline
+def _add_all(sums: Any, block: Block, panel: Panel, width: int, registers: Any, real: Any) -> None:
+    """The dense micro-kernel. It runs on into spare rows of the sums and the slab."""
+    totals, length = local(real, _DENSE_SUMS, MOST_LANES), size(registers) * lanes_of(real)
+    for top in range(0, block.outputs, DENSE_OUTPUTS):
+        for r in range(DENSE_OUTPUTS):
+            look_ahead(panel, top + r)
+        for column in range(0, width, length):
+            target, weights = sums + (top * width + column), block.weights + top * block.output_stride
+            unroll(DENSE_OUTPUTS, _copy_row, (totals, length, target, width, registers))
+            for k in range(block.depth):
+                terms = load_registers(panel.features + (k * width + column), registers)
+                unroll(
+                    DENSE_OUTPUTS, _add_term, (totals, length, terms, weights, block.output_stride, registers)
+                )
+                weights = weights + block.input_stride
+            unroll(DENSE_OUTPUTS, _copy_row, (target, width, totals, length, registers))
+
+
+@inline
+def _copy_row(r: int, target: Any, target_pitch: int, source: Any, source_pitch: int, registers: Any) -> None:
+    store(target + r * target_pitch, load_registers(source + r * source_pitch, registers))
+
+
+@inline
+def _add_term(r: int, totals: Any, pitch: int, terms: Any, weights: Any, stride: int, registers: Any) -> None:
+    total = totals + r * pitch
+    store(total, multiply_add(terms, weights[r * stride], load_registers(total, registers)))

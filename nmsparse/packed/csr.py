@@ -1,0 +1,31 @@
+"""A packed matrix in SciPy's compressed rows."""
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays import accumulator
+from .._backends import Packed
+from .bands import band_height, host_bands
+
+
+def compressed_rows(packed: Packed) -> Any:
+    """A ``csr_array`` of the kept weights, from a sound bitmap."""
+    from scipy.sparse import csr_array
+
+    values, bitmap, columns, n, m, _ = packed
+    shape, dtype, height = (len(values), columns), accumulator(values.dtype), band_height(columns)
+    index = np.int32 if max(values.size, *shape) < 2**31 else np.int64
+    data, indices, starts = (
+        np.empty(values.size, dtype),
+        np.empty(values.size, index),
+        np.zeros(len(values) + 1, index),
+    )
+    for (top, slots), (_, bits) in zip(host_bands(values, height), host_bands(bitmap, height), strict=True):
+        mask = np.unpackbits(bits, axis=1, count=values.shape[1] // n * m, bitorder="little")
+        counts = mask.reshape(len(mask), values.shape[1] // n, m).sum(axis=2, dtype=np.uint8)
+        starts[top + 1 : top + 1 + len(mask)] = starts[top] + counts.sum(axis=1, dtype=index).cumsum()
+        place = slice(starts[top], starts[top + len(mask)])
+        data[place] = slots[(np.arange(n) < counts[..., None]).reshape(slots.shape)]
+        indices[place] = mask.nonzero()[1]
+    return csr_array((data[: starts[-1]], indices[: starts[-1]], starts), shape)
