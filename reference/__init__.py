@@ -1,6 +1,7 @@
 """Plain NumPy and SciPy twins of the kernels: slow, short, and written to be read."""
 
 from .bi_nm import bi_nm_masks, nm_mask
+from .exact import exact_mask
 from .greedy import greedy_mask
 from .kronecker import ks_dense, ks_factorize, ks_matmul, ks_matmul_grad
 from .optimal import optimal_mask
@@ -10,6 +11,7 @@ from .tsenor import tsenor_mask, tsenor_plan
 
 __all__ = [
     "bi_nm_masks",
+    "exact_mask",
     "greedy_mask",
     "ks_dense",
     "ks_factorize",

@@ -6,11 +6,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .blocks import map_blocks
+from .optimal import or_optimal
 
 
-def greedy_mask(w: ArrayLike, n: int, m: int, *, search_steps: int | None = None) -> np.ndarray:
+def greedy_mask(
+    w: ArrayLike,
+    n: int,
+    m: int,
+    *,
+    search_steps: int | None = None,
+    signed: bool = False,
+    within: ArrayLike | None = None,
+) -> np.ndarray:
     """Round |w| greedily, then search locally. ``search_steps=0`` is the plain 2-approximation."""
-    return map_blocks(lambda scores: local_search(round_greedily(scores, n), scores, n, search_steps), w, m)
+    solve = or_optimal(lambda scores: local_search(round_greedily(scores, n), scores, n, search_steps), n)
+    return map_blocks(solve, w, m, signed=signed, within=within)
 
 
 def round_greedily(priority: np.ndarray, n: int) -> np.ndarray:

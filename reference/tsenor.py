@@ -6,10 +6,19 @@ from scipy.special import logsumexp
 
 from .blocks import map_blocks
 from .greedy import local_search, round_greedily
+from .optimal import or_optimal
 
 
 def tsenor_mask(
-    w: ArrayLike, n: int, m: int, *, tau: float = 40.0, iterations: int = 100, search_steps: int | None = None
+    w: ArrayLike,
+    n: int,
+    m: int,
+    *,
+    tau: float = 40.0,
+    iterations: int = 100,
+    search_steps: int | None = None,
+    signed: bool = False,
+    within: ArrayLike | None = None,
 ) -> np.ndarray:
     """Round the transport plan greedily, then search locally; ``search_steps`` is the paper's L."""
 
@@ -18,7 +27,7 @@ def tsenor_mask(
         log_s, log_q = dykstra(scores, n, tau, iterations)
         return local_search(round_greedily(log_s + log_q, n), scores, n, search_steps)
 
-    return map_blocks(solve, w, m)
+    return map_blocks(or_optimal(solve, n), w, m, signed=signed, within=within)
 
 
 def tsenor_plan(w: ArrayLike, n: int, m: int, *, tau: float = 40.0, iterations: int = 100) -> np.ndarray:

@@ -8,6 +8,7 @@ from scipy import optimize
 
 from nmsparse import reference
 from nmsparse.reference.greedy import round_greedily
+from tests.masks.mask_cases import KINDS, assert_optimal, weights
 
 
 def all_masks(n, m):
@@ -35,6 +36,29 @@ def test_optimum_equals_the_linear_program(n, m, levels):
         assert (sums @ mask.ravel() == n).all()
         program = optimize.linprog(-w.ravel(), A_eq=sums, b_eq=np.full(2 * m, n), bounds=(0, 1))
         assert (w * mask).sum() == round(-program.fun)
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 2), (2, 4), (3, 7), (8, 16), (15, 16), (9, 24)])
+def test_the_exact_solvers_twin_finds_the_assignment_optimum(n, m):
+    w = np.stack([weights(kind, (m, 2 * m), seed=m) for kind in KINDS])
+    assert_optimal(w, reference.exact_mask(w, n, m), n, m)
+
+
+@pytest.mark.parametrize("solve", [reference.optimal_mask, reference.exact_mask])
+def test_signed_scores_within_a_mask_equal_brute_force(solve):
+    masks, generator, refused = all_masks(2, 4), np.random.default_rng(0), 0
+    for w, within in zip(
+        generator.standard_normal((60, 4, 4)), generator.random((60, 4, 4)) < 0.75, strict=True
+    ):
+        inside = masks[(masks <= within).all(axis=(1, 2))]
+        if len(inside):
+            best = inside[(inside * w).sum(axis=(1, 2)).argmax()]
+            assert (solve(w, 2, 4, signed=True, within=within) == best).all()
+        else:
+            refused += 1
+            with pytest.raises(ValueError, match=r"infeasible|no full mask"):
+                solve(w, 2, 4, signed=True, within=within)
+    assert 10 < refused < 50
 
 
 def test_plain_greedy_is_a_two_approximation_that_can_leave_lines_short():
