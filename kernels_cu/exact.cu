@@ -146,20 +146,30 @@ __device__ __forceinline__ void magnify(float (&magnitudes)[M], const Team<M>& t
     }
 }
 
-template <class T, int N, int M>
+// The member's column of scores in [-1, 1], spread over the solver's range.
+template <int M>
+__device__ __forceinline__ void load_signed(float (&scores)[M], const float* w, const Matrices& shape, const Patch& block, int member) {
+    const int height = member < block.length ? block.height : 0;
+    i64 at = block.source + member * shape.column_stride;
+#pragma unroll
+    for (int i = 0; i < M; ++i, at += shape.row_stride) scores[i] = i < height ? w[at] * (SCORE_CEILING / 2) : 0;
+}
+
+template <class T, int N, int M, bool SIGNED = false>
 __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) exact(const T* __restrict__ w, Matrices shape, bool* __restrict__ mask, u64* first_bad) {
     __shared__ Workspace<M> work;
     const Team<M> team;
     const Patch block = locate<M, M>(shape, team.block_number());
 
     float magnitudes[M], total = 0;
-    load_scores(magnitudes, w, shape, block, team, SCORE_CEILING, first_bad);
+    if constexpr (SIGNED) load_signed(magnitudes, w, shape, block, team.member);
+    else load_scores(magnitudes, w, shape, block, team, SCORE_CEILING, first_bad);
 #pragma unroll
     for (int i = 0; i < M; ++i) total += magnitudes[i];
     total = team.reduce(total, [](float a, float b) { return a + b; });
     constexpr float NOISE_SHARE = TOLERANCE / ((N < M - N ? N : M - N) * M);
-    const int noise = int(fmaxf(total * (float(N) / M), SCORE_CEILING) * NOISE_SHARE);
-    const bool coarse = (noise < MIN_NOISE || total < LONE_OUTLIER * SCORE_CEILING) && total > 0;
+    const int noise = SIGNED ? MIN_NOISE : int(fmaxf(total * (float(N) / M), SCORE_CEILING) * NOISE_SHARE);
+    const bool coarse = SIGNED || ((noise < MIN_NOISE || total < LONE_OUTLIER * SCORE_CEILING) && total > 0);
 
     // A second pass, on magnified reduced costs, serves blocks in which a few entries dwarf the rest.
     Bits<M> result = 0;

@@ -38,6 +38,9 @@ class Backend(Protocol):
 
     def exact_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
 
+    def signed_mask(self, scores: Array, n: int, m: int, mask: Array) -> None:
+        """The exact masks for float32 scores in [-1, 1], which keep their signs and fill whole blocks."""
+
     def greedy_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
 
     def tsenor_mask(

@@ -11,6 +11,8 @@ Where that leaves less than ``MIN_NOISE`` (a few entries dwarf the rest), the bl
 so no cell whose reduced cost exceeds 128·MIN_NOISE can change, and clamping at ``CLAMP`` is harmless.
 A block whose sum is below ``LONE_OUTLIER`` times its maximum gets the second pass too: the tolerance would
 allow any choice among its other entries, but users would not expect that.
+
+Signed scores are scaled to ±``SCORE_CEILING``/2. Their sum bounds nothing, so they always get both passes.
 """
 
 # With scores below 2**29, prices, reduced costs and unsigned path lengths all fit in 32 bits.

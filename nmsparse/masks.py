@@ -2,21 +2,20 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from . import _arrays, _backends
+from . import _arrays, _backends, _constrained
 from ._arrays import Array
 from ._checks import check_divisible, check_integer, check_pattern
+from ._constrained import Solver
 
 SOLVERS = ("exact", "tsenor", "greedy")
 DEFAULT_TAU, DEFAULT_ITERATIONS = 40.0, 100
 MAX_TAU, MAX_ITERATIONS = 100_000, 100_000
-
-_Solver = Callable[[Array, int, int, Array, bool], int | None]
 
 
 def transposable_mask(
@@ -27,6 +26,8 @@ def transposable_mask(
     solver: Literal["exact", "tsenor", "greedy"] | str = "exact",
     pad: bool = False,
     check_finite: bool = True,
+    signed: bool = False,
+    within: Array = None,
 ) -> Array:
     """Keep exactly n weights in every row and every column of each m×m block, as large as possible.
 
@@ -46,6 +47,10 @@ def transposable_mask(
         and cropped, so their lines keep at most n.
     check_finite : bool
         Raise on NaN or infinity. Without the check they count as zero, and a GPU is not waited for.
+    signed : bool
+        Maximise the sum of ``w`` as it is, not of its magnitudes: for learned logits and saliencies.
+    within : boolean array with the shape of ``w``, optional
+        Keep only entries that this mask allows. A block that holds no full n:m mask is an error.
 
     Returns
     -------
@@ -56,14 +61,16 @@ def transposable_mask(
     >>> transposable_mask(np.array([[9.0, 8.0], [7.0, 1.0]]), 1, 2)
     array([[False,  True],
            [ True, False]])
+    >>> transposable_mask(np.array([[9.0, -8.0], [7.0, 1.0]]), 1, 2, signed=True)
+    array([[ True, False],
+           [False,  True]])
     """
     if not isinstance(solver, str) or solver not in SOLVERS:
         raise ValueError(f"solver must be one of {', '.join(map(repr, SOLVERS))}, got {solver!r}")
     if solver == "tsenor":
-        return tsenor(w, n, m, pad=pad, check_finite=check_finite)
-    if solver == "greedy":
-        return _solve_blocks(lambda backend: backend.greedy_mask, w, n, m, pad, check_finite)
-    return _solve_blocks(lambda backend: backend.exact_mask, w, n, m, pad, check_finite)
+        return tsenor(w, n, m, pad=pad, check_finite=check_finite, signed=signed, within=within)
+    heuristic_of = (lambda backend: backend.greedy_mask) if solver == "greedy" else None
+    return _solve_blocks(heuristic_of, w, n, m, pad, check_finite, signed, within)
 
 
 def tsenor(
@@ -75,6 +82,8 @@ def tsenor(
     iterations: int = DEFAULT_ITERATIONS,
     pad: bool = False,
     check_finite: bool = True,
+    signed: bool = False,
+    within: Array = None,
 ) -> Array:
     """A transposable mask by TSENOR (Meng, Makni and Mazumder 2025, arXiv:2505.23949).
 
@@ -91,14 +100,11 @@ def tsenor(
         Rounds of Dykstra's projections, from 1 to 100,000.
     """
     tau, iterations = _check_dykstra(tau, iterations)
-    return _solve_blocks(
-        lambda backend: partial(backend.tsenor_mask, tau=tau, iterations=iterations),
-        w,
-        n,
-        m,
-        pad,
-        check_finite,
-    )
+
+    def heuristic_of(backend: _backends.Backend) -> Solver:
+        return partial(backend.tsenor_mask, tau=tau, iterations=iterations)
+
+    return _solve_blocks(heuristic_of, w, n, m, pad, check_finite, signed, within)
 
 
 def tsenor_plan(
@@ -114,18 +120,26 @@ def tsenor_plan(
     """The fractional mask that :func:`tsenor` rounds: an entropy-regularised transport plan.
 
     Its entries are float32 in [0, 1], and the sums of each block's rows and columns approach n as the
-    iterations converge. The arguments are those of :func:`tsenor`.
+    iterations converge. For the arguments, see :func:`tsenor`.
     """
     tau, iterations = _check_dykstra(tau, iterations)
 
-    def solver_of(backend: _backends.Backend) -> _Solver:
+    def heuristic_of(backend: _backends.Backend) -> Solver:
         return partial(backend.tsenor_plan, tau=tau, iterations=iterations)
 
-    return _solve_blocks(solver_of, w, n, m, pad, check_finite, is_plan=True)
+    return _solve_blocks(heuristic_of, w, n, m, pad, check_finite, is_plan=True)
 
 
 def nm_mask(
-    w: Array, n: int, m: int, *, axis: int = -1, pad: bool = False, check_finite: bool = True
+    w: Array,
+    n: int,
+    m: int,
+    *,
+    axis: int = -1,
+    pad: bool = False,
+    check_finite: bool = True,
+    signed: bool = False,
+    within: Array = None,
 ) -> Array:
     """Keep the n largest magnitudes of every m along ``axis``; of equal ones, the first.
 
@@ -138,20 +152,27 @@ def nm_mask(
     """
     n, m = check_pattern(n, m)
     axis = check_integer("axis", axis)
-    with _arrays.borrow(w=w) as call:
-        (w,) = call.arrays
+    with _arrays.borrow(w=w, within=within) as call:
+        w, within = call.arrays
         _arrays.check_dtype("w", w, _arrays.REALS)
+        check_within(w, within)
         if not -w.ndim <= axis < w.ndim:
             raise ValueError(f"axis={axis} is not an axis of w, which has shape {w.shape}")
         axis %= w.ndim
         check_divisible(w.shape, [axis], m, pad)
         mask = call.empty(w.shape, bool)
-        if mask.size:
-            shape = math.prod(w.shape[:axis]), w.shape[axis], -1
-            found = _backends.select(call.on_gpu).nm_mask(
-                w.reshape(shape), n, m, mask.reshape(shape), check_finite
-            )
-            _report_non_finite(w, found, check_finite)
+        if not mask.size:
+            return call.give(mask)
+        shape = math.prod(w.shape[:axis]), w.shape[axis], -1
+        lines, kept = w.reshape(shape), mask.reshape(shape)
+        if signed or within is not None:
+            _report_non_finite(w, _constrained.first_non_finite(call, lines) if check_finite else None)
+            options = _constrained.Options(n, m, signed, None if within is None else within.reshape(shape))
+            _constrained.solve_groups(call, lines, options, kept)
+            _report_stray(mask, within, n, m, [axis])
+        else:
+            found = _backends.select(call.on_gpu).nm_mask(lines, n, m, kept, check_finite)
+            _report_non_finite(w, found if check_finite else None)
         return call.give(mask)
 
 
@@ -189,35 +210,55 @@ def is_transposable(a: Array, n: int, m: int) -> bool:
         return a.size == 0 or _backends.select(call.on_gpu).is_transposable(_as_matrices(a), n, m)
 
 
+def check_within(w: Array, within: Array) -> None:
+    """Refuse a ``within`` that is neither None nor a mask for ``w``."""
+    if within is not None:
+        _arrays.check_dtype("within", within, [np.dtype(bool)])
+        if within.shape != w.shape:
+            raise ValueError(f"within has shape {within.shape}, but w has shape {w.shape}")
+
+
 def _solve_blocks(
-    solver_of: Callable[[_backends.Backend], _Solver],
+    heuristic_of: Callable[[_backends.Backend], Solver] | None,
     w: Array,
     n: int,
     m: int,
     pad: bool,
     check_finite: bool,
+    signed: bool = False,
+    within: Array = None,
     is_plan: bool = False,
 ) -> Array:
+    """With no heuristic, solve exactly."""
     n, m = check_pattern(n, m)
-    with _arrays.borrow(w=w) as call:
-        (w,) = call.arrays
+    with _arrays.borrow(w=w, within=within) as call:
+        w, within = call.arrays
         _arrays.check_dtype("w", w, _arrays.REALS)
+        check_within(w, within)
         if w.ndim < 2:
             raise ValueError(f"w needs at least two axes, got shape {w.shape}; nm_mask handles a single one")
         check_divisible(w.shape, [-2, -1], m, pad)
         out = call.empty(w.shape, np.float32 if is_plan else bool)
-        if out.size:
-            backend, matrices = _backends.select(call.on_gpu), _as_matrices(w)
-            if n == m and not is_plan:  # Everything is kept, so the solvers can assume a cell to drop.
-                found = backend.nm_mask(matrices, 1, 1, _as_matrices(out), check_finite)
-            else:
-                found = solver_of(backend)(matrices, n, m, _as_matrices(out), check_finite)
-            _report_non_finite(w, found, check_finite)
+        if not out.size:
+            return call.give(out)
+        backend, matrices, results = _backends.select(call.on_gpu), _as_matrices(w), _as_matrices(out)
+        heuristic = heuristic_of(backend) if heuristic_of else None
+        if signed or within is not None:
+            _report_non_finite(w, _constrained.first_non_finite(call, matrices) if check_finite else None)
+            options = _constrained.Options(n, m, signed, None if within is None else _as_matrices(within))
+            _constrained.solve_blocks(call, matrices, options, results, heuristic)
+            _report_stray(out, within, n, m, [w.ndim - 2, w.ndim - 1])
+            return call.give(out)
+        if n == m and not is_plan:  # Everything is kept, so the solvers can assume a cell to drop.
+            found = backend.nm_mask(matrices, 1, 1, results, check_finite)
+        else:
+            found = (heuristic or backend.exact_mask)(matrices, n, m, results, check_finite)
+        _report_non_finite(w, found if check_finite else None)
         return call.give(out)
 
 
 def _as_matrices(array: Array) -> Array:
-    return array.reshape(-1, *(1, 1, *array.shape)[-2:])
+    return array[None] if array.ndim == 2 else array.reshape(-1, *(1, 1, *array.shape)[-2:])
 
 
 def _check_dykstra(tau: Any, iterations: Any) -> tuple[float, int]:
@@ -231,10 +272,21 @@ def _check_dykstra(tau: Any, iterations: Any) -> tuple[float, int]:
     return float(tau), iterations
 
 
-def _report_non_finite(w: Array, found: int | None, check_finite: bool) -> None:
-    if check_finite and found is not None:
+def _report_non_finite(w: Array, found: int | None) -> None:
+    if found is not None:
         index = tuple(int(i) for i in np.unravel_index(found, w.shape))
         raise ValueError(
             f"w has a NaN or an infinity at index {index}; repair it, "
             "or pass check_finite=False to count non-finite entries as zero"
         )
+
+
+def _report_stray(mask: Array, within: Array, n: int, m: int, axes: Collection[int]) -> None:
+    """Name the first block or group, which spans m along ``axes``, in which the mask left ``within``."""
+    if within is not None and (stray := mask > within).any():
+        index = map(int, np.unravel_index(int(stray.argmax()), mask.shape))
+        place = ", ".join(
+            f"{i - i % m}:{min(i - i % m + m, mask.shape[axis])}" if axis in axes else str(i)
+            for axis, i in enumerate(index)
+        )
+        raise ValueError(f"within[{place}] holds no full {n}:{m} mask; allow more entries there, or lower n")

@@ -2,7 +2,7 @@
 
 from .ks.gradient import ks_matmul_grad
 from .ks.product import ks_matmul
-from .masks.exact import exact_mask
+from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
@@ -22,6 +22,7 @@ __all__ = [
     "nm_pack",
     "nm_unpack",
     "nm_weight_grad",
+    "signed_mask",
     "tsenor_mask",
     "tsenor_plan",
 ]

@@ -7,7 +7,7 @@ from numba import int64, uint8, uint16, uint32, uint64
 
 from .formats import format_of
 from .jit import helper, inline
-from .records import address
+from .records import address, read_record
 from .simd import pointer
 
 NONE_FOUND = 2**63 - 1
@@ -35,7 +35,8 @@ def describe(array: np.ndarray) -> np.ndarray:
 
 def first_found(indices: list[int]) -> int | None:
     """The first non-finite index that any part of a job reported."""
-    return None if min(indices) == NONE_FOUND else min(indices)
+    first = min(indices)
+    return None if first == NONE_FOUND else first
 
 
 def word_type(array: np.ndarray) -> np.dtype:
@@ -46,8 +47,7 @@ def word_type(array: np.ndarray) -> np.dtype:
 @inline
 def matrices(fields: Any) -> Matrices:
     """The inverse of :func:`describe`."""
-    at = pointer(fields, int64)
-    return Matrices(at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7])
+    return read_record(Matrices, pointer(fields, int64), 0)
 
 
 @inline

@@ -1,7 +1,7 @@
 """Launchers for the kernels in ``kernels_cu``. ``_backends.Backend`` is their interface."""
 
 from .ks.ks_chain import ks_matmul, ks_matmul_grad
-from .masks.exact import exact_mask
+from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
@@ -21,6 +21,7 @@ __all__ = [
     "nm_pack",
     "nm_unpack",
     "nm_weight_grad",
+    "signed_mask",
     "tsenor_mask",
     "tsenor_plan",
 ]

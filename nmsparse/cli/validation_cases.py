@@ -56,6 +56,19 @@ def all_cases() -> Iterator[Case]:
         yield Case("tsenor", about, 1e-3, partial(_solver_loss, "tsenor", reference.tsenor_mask, w, n, m))
         for tau in 40, 200:
             yield Case("tsenor_plan", f"{about} tau={tau}", 1e-3, partial(_plan_error, w, n, m, tau))
+    for name, twin in ("exact", reference.exact_mask), ("greedy", reference.greedy_mask):
+        yield Case(
+            name,
+            "5:12 float32 signed, within",
+            0,
+            partial(_constrained_error, partial(nm.transposable_mask, solver=name), twin),
+        )
+    yield Case(
+        "nm_mask",
+        "5:12 float32 signed, within",
+        0,
+        partial(_constrained_error, nm.nm_mask, reference.nm_mask),
+    )
     for patterns, dtype, batch_last in KS_CASES:
         names = ("ks_matmul", "ks_matmul_grad") if len(patterns) == 1 else ("KSChain.apply", "KSChain.grad")
         about = f"{''.join(map(str, patterns)).replace(' ', '')} {dtype}{' batch-last' * batch_last}"
@@ -89,6 +102,15 @@ def _solver_loss(
     scores = np.abs(w.astype(FLOAT64)).reshape(shape)
     found, expected = ((scores * kept).sum(axis=(1, 3)) for kept in (mask, twin(w, n, m).reshape(shape)))
     return float(np.abs(found / expected - 1).max())
+
+
+def _constrained_error(
+    solve: Callable[..., Array], twin: Callable[..., np.ndarray], put: Move, get: Move
+) -> float:
+    w = _random((36, 108), FLOAT32)
+    within = reference.greedy_mask(_random(w.shape, FLOAT32, seed=1), 9, 12)
+    found = get(solve(put(w), 5, 12, signed=True, within=put(within)))
+    return float(np.mean(found != twin(w, 5, 12, signed=True, within=within)))
 
 
 def _plan_error(w: np.ndarray, n: int, m: int, tau: float, put: Move, get: Move) -> float:

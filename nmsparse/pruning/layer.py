@@ -9,7 +9,7 @@ import numpy as np
 from .. import _arrays
 from .._arrays import Array
 from .._checks import check_pattern
-from ..masks import SOLVERS, apply_mask, nm_mask, transposable_mask
+from ..masks import SOLVERS, apply_mask, check_within, nm_mask, transposable_mask
 from .alps import alps
 from .problem import MaskOf, Problem
 from .sparsegpt import sparsegpt
@@ -37,6 +37,7 @@ def prune_layer(
     solver: str = "exact",
     transposable: bool = True,
     pad: bool = False,
+    within: Array | None = None,
 ) -> Array:
     """Return the weights `w`, of shape (out, in), with `n` kept of every `m`.
 
@@ -54,6 +55,8 @@ def prune_layer(
         If false, the mask is an ordinary N:M one along the inputs, and `solver` plays no part.
     pad
         Accept a shape that `m` does not divide, as `transposable_mask` does.
+    within
+        A boolean mask with the shape of `w`. Only weights that it allows are kept.
 
     Examples
     --------
@@ -62,7 +65,7 @@ def prune_layer(
     2048
     """
     return prune_with_mask(
-        w, n, m, method=method, gram=gram, solver=solver, transposable=transposable, pad=pad
+        w, n, m, method=method, gram=gram, solver=solver, transposable=transposable, pad=pad, within=within
     ).weights
 
 
@@ -76,19 +79,21 @@ def prune_with_mask(
     solver: str = "exact",
     transposable: bool = True,
     pad: bool = False,
+    within: Array | None = None,
 ) -> Pruned:
     """`prune_layer`, with the mask that it chose."""
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "gram", is_calibrated=gram is not None)
     mask_of = mask_solver(n, m, solver, transposable, pad)
-    with _arrays.borrow(w=w, gram=gram) as call:
-        w, gram = call.arrays
+    with _arrays.borrow(w=w, gram=gram, within=within) as call:
+        w, gram, within = call.arrays
         _check_layer(w, gram, m, transposable, pad)
+        check_within(w, within)
         if method == "magnitude" or w.size == 0:
             require_finite(call.xp, "w", w)
-            pruned = keep(w, mask_of(w))
+            pruned = keep(w, mask_of(w, within=within))
         else:
-            pruned = _prune_with_gram(call.xp, w, gram, m, method, mask_of)
+            pruned = _prune_with_gram(call.xp, w, gram, m, method, mask_of, within)
         return Pruned(*map(call.give, pruned))
 
 
@@ -139,19 +144,27 @@ def _check_layer(w: Array, gram: Array | None, m: int, transposable: bool, pad: 
             )
 
 
-def _prune_with_gram(xp: ModuleType, w: Array, gram: Array, m: int, method: str, mask_of: MaskOf) -> Pruned:
+def _prune_with_gram(
+    xp: ModuleType, w: Array, gram: Array, m: int, method: str, mask_of: MaskOf, within: Array | None
+) -> Pruned:
     dtype = _working_dtype(w)
     unit_w, w_scale = _normalised(xp, "w", w, dtype)
     unit_gram = _unit_gram(xp, gram, dtype)
     if method == "wanda":
-        return keep(w, mask_of(wanda_scores(xp, unit_w, unit_gram)))
+        return keep(w, mask_of(wanda_scores(xp, unit_w, unit_gram), within=within))
 
     missing = -w.shape[1] % m
+    if within is not None:
+        mask_of(unit_w, within=within)  # Refuses now, and by its place in w, a block that holds no mask.
+        within = xp.pad(within, ((0, 0), (0, missing)), constant_values=True)
     if missing:  # as dead inputs with no weight
         unit_w, unit_gram = xp.pad(unit_w, ((0, 0), (0, missing))), xp.pad(unit_gram, (0, missing))
     problem = Problem.pose(xp, unit_w, unit_gram)
     del unit_w, unit_gram
-    pruned, mask = sparsegpt(problem, m, mask_of) if method == "sparsegpt" else alps(problem, mask_of)
+    if method == "sparsegpt":
+        pruned, mask = sparsegpt(problem, m, mask_of, within)
+    else:
+        pruned, mask = alps(problem, partial(mask_of, within=within))
     if not xp.isfinite(pruned).all():
         raise ValueError("gram is so nearly indefinite that the weights diverged; add to its diagonal")
 

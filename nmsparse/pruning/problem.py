@@ -9,8 +9,8 @@ import numpy as np
 
 from .._arrays import Array
 
-MaskOf = Callable[[Array], Array]
-"""Scores of shape (out, in) -> the mask that keeps the largest."""
+MaskOf = Callable[..., Array]
+"""Scores of shape (out, in), and perhaps `within` -> the mask that keeps the largest."""
 
 # Shares of the Gram matrix's mean diagonal, tried in turn until it is positive definite.
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0, 100.0)

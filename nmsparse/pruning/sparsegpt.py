@@ -11,7 +11,7 @@ from .problem import MaskOf, Problem
 _BATCH_COLUMNS = 128
 
 
-def sparsegpt(problem: Problem, m: int, mask_of: MaskOf) -> tuple[Array, Array]:
+def sparsegpt(problem: Problem, m: int, mask_of: MaskOf, within: Array | None = None) -> tuple[Array, Array]:
     """Return the pruned weights and their mask."""
     xp, root = problem.xp, problem.root
     columns = xp.ascontiguousarray(problem.w.T)  # one row per input, so that a column is contiguous
@@ -27,7 +27,8 @@ def sparsegpt(problem: Problem, m: int, mask_of: MaskOf) -> tuple[Array, Array]:
             group, u = slice(start, start + m), u_blocks[start // m]
             pull = owed[start - first :][:m] + root[first:start, group].T @ change[first:start]
             current = columns[group] + u.T @ pull
-            mask[group] = mask_of(xp.square(current.T / xp.diagonal(u))).T
+            allowed = None if within is None else within[:, group]
+            mask[group] = mask_of(xp.square(current.T / xp.diagonal(u)), within=allowed).T
             change[group] = columns[group] - _eliminate(current, mask[group], u / xp.diagonal(u)[:, None])
 
     mask = xp.ascontiguousarray(mask.T)

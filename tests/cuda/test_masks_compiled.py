@@ -49,6 +49,11 @@ def test_a_solver_reads_and_writes_each_entry_once(architecture, solver):
         assert code.count(MIN_MAX) > m
 
 
+def test_the_signed_solver_builds(architecture):
+    code = build(lambda w: nm.transposable_mask(w, 8, 16, signed=True), np.float32, architecture)
+    assert code.count("LDG") == code.count("STG") == 16
+
+
 def test_a_sweep_is_little_more_than_its_two_networks(architecture):
     code = build(lambda w: nm.transposable_mask(w, 8, 16, check_finite=False), np.float32, architecture)
     sweep = next(loop for loop in code.loops() if loop["LDS.128"] == 8)

@@ -46,9 +46,9 @@ from .groups import (
     pad_with_lowest,
     put,
     separate_blocks,
+    sheet,
     solve_blocks,
     store_mask,
-    tile,
 )
 
 SWEEPS = 3
@@ -232,7 +232,7 @@ def _solve_scores(
         separate_blocks(work, scores, m, width)
     while unbalanced:
         lane = lowest_bit(unbalanced)
-        _mend(kept, lane, work + lane * stride * stride, v, counts, settings, width, tile(work, 1, width))
+        _mend(kept, lane, work + lane * stride * stride, v, counts, settings, width, sheet(work, 1, width))
         unbalanced &= unbalanced - 1
 
 
@@ -240,23 +240,25 @@ def _solve_scores(
 def exact(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Solve one group of blocks. ``nmsparse._scores`` explains the scaling and the second pass."""
     n, m = settings.n, settings.m
-    magnitudes, scores, noise_table = pointer(work, float32), tile(work, 1, width), tile(work, 2, width)
+    magnitudes, scores, noise_table = pointer(work, float32), sheet(work, 1, width), sheet(work, 2, width)
     kept, zoomed = local(uint8, width, width), local(uint8, width, width)
     u, v = local(int32, width, LANES), local(int32, width, LANES)
 
-    total = load_scores(magnitudes, strip, m, width, SCORE_CEILING)
+    total = load_scores(magnitudes, strip, m, width, SCORE_CEILING / 2 if settings.signed else SCORE_CEILING)
     noise = convert(maximum(total * (n / m), SCORE_CEILING) * (TOLERANCE / (min(n, m - n) * m)), int32)
+    coarse = bits(((noise < MIN_NOISE) | (total < LONE_OUTLIER * SCORE_CEILING)) & (total > 0))
+    if settings.signed:
+        noise, coarse = splat(MIN_NOISE, int32, LANES), _ALL_LANES
     _spread_noise(noise_table, maximum(noise, MIN_NOISE), m)
     _quantise(scores, magnitudes, noise_table, m, width)
-    _solve_scores(kept, scores, v, int(_ALL_LANES), settings, width, tile(work, 3, width))
+    _solve_scores(kept, scores, v, int(_ALL_LANES), settings, width, sheet(work, 3, width))
 
-    coarse = bits(((noise < MIN_NOISE) | (total < LONE_OUTLIER * SCORE_CEILING)) & (total > 0))
     if coarse:
         _price_lines(u, u, scores, size(width), 1, v, settings, width)
         _magnify(magnitudes, u, v, m, width)
         _spread_noise(noise_table, splat(ZOOMED_NOISE, int32, LANES), m)
         _quantise(scores, magnitudes, noise_table, m, width)
-        _solve_scores(zoomed, scores, v, coarse, settings, width, tile(work, 3, width))
+        _solve_scores(zoomed, scores, v, coarse, settings, width, sheet(work, 3, width))
         for cell in range(m * size(width)):
             kept[cell] = (kept[cell] & ~coarse) | (zoomed[cell] & coarse)
     store_mask(out, kept, m, width)
@@ -269,4 +271,9 @@ def exact_mask(w: np.ndarray, n: int, m: int, mask: np.ndarray, check_finite: bo
     """Write the best masks of ``w``; return the flat index of its first non-finite entry."""
     if m == 4:
         return exact4_mask(w, n, mask)
-    return solve_blocks(_exact_range, w, mask, Settings(n, m, 0.0, 0), cycles_per_cell=8)
+    return solve_blocks(_exact_range, w, mask, Settings(n, m), cycles_per_cell=8)
+
+
+def signed_mask(scores: np.ndarray, n: int, m: int, mask: np.ndarray) -> None:
+    """Write the best masks of float32 scores in [-1, 1]."""
+    solve_blocks(_exact_range, scores, mask, Settings(n, m, signed=True), cycles_per_cell=16)

@@ -85,4 +85,4 @@ _exact4_range = block_kernel(exact4)
 
 def exact4_mask(w: np.ndarray, n: int, mask: np.ndarray) -> int | None:
     """Write the best n:4 masks of ``w``; return the flat index of its first non-finite entry."""
-    return solve_blocks(_exact4_range, w, mask, Settings(n, 4, 0.0, 0), cycles_per_cell=2, static=n)
+    return solve_blocks(_exact4_range, w, mask, Settings(n, 4), cycles_per_cell=2, static=n)

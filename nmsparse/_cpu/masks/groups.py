@@ -1,9 +1,10 @@
 """What the block solvers share: the loop over strips, and groups of blocks laid out one to a lane.
 
-``width`` is m rounded up to a power of two, known at compile time; n and m are not. A *tile* holds one
+``width`` is m rounded up to a power of two, known at compile time; n and m are not. A *sheet* holds one
 vector for each cell of a width × width block. ``kept`` holds one byte for each, a bit for each lane.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,13 +17,13 @@ from ..networks import LANES, deinterleave, interleave, middle_pair, sort_line
 from ..simd import Static, load, maximum, pointer, size, splat, store, view, where
 from ..strided import NONE_FOUND, describe, first_found, matrices
 from ..threads import run_in_parts, scratch
-from .strips import STRIP_COLUMNS, STRIP_STRIDE, load_strip, store_strip
+from .strips import MAGNITUDE, STRIP_COLUMNS, STRIP_STRIDE, load_strip, store_strip
 
 LOWEST = -(2**31)
 """Below every score: what the cells between m and ``width`` hold."""
 
-TILES = 6
-"""The tiles in a solver's workspace."""
+SHEETS = 6
+"""The sheets in a solver's workspace."""
 
 
 class Settings(NamedTuple):
@@ -30,8 +31,9 @@ class Settings(NamedTuple):
 
     n: int
     m: int
-    tau: float
-    iterations: int
+    tau: float = 0.0
+    iterations: int = 0
+    signed: bool = False
 
 
 def block_kernel(solve_group: Any) -> Callable[..., int]:
@@ -44,12 +46,13 @@ def block_kernel(solve_group: Any) -> Callable[..., int]:
         m: int,
         tau: float,
         iterations: int,
+        signed: bool,
         width: Any,
         memory: Any,
         start: int,
         stop: int,
     ) -> int:
-        source, target, settings = matrices(w), matrices(out), Settings(n, m, tau, iterations)
+        source, target, settings = matrices(w), matrices(out), Settings(n, m, tau, iterations, signed)
         staging = int64(memory.ctypes.data)
         strip = pointer(staging + m * STRIP_STRIDE * 8, float32)
         result = pointer(strip + m * STRIP_STRIDE, uint8)
@@ -57,7 +60,7 @@ def block_kernel(solve_group: Any) -> Callable[..., int]:
         first, step = NONE_FOUND, STRIP_COLUMNS // (m * LANES) * LANES
         for block in range(start, stop, step):
             end = min(block + step, stop)
-            first = min(first, load_strip(strip, staging, source, m, block, end))
+            first = min(first, load_strip(strip, staging, source, m, block, end, signed))
             for column in range(0, (end - block) * m, LANES * m):
                 solve_group(result + column * target.itemsize, strip + column, settings, width, work)
             store_strip(target, result, m, block, end)
@@ -77,10 +80,8 @@ def solve_blocks(
 ) -> int | None:
     """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
     m = settings.m
-    width = team_width(m)
-    blocks = w.shape[0] * -(-w.shape[1] // m) * -(-w.shape[2] // m)
+    blocks, width, scratch_bytes = _measure(w.shape, m)
     arguments = describe(w), describe(out), *settings, Static(static or width)
-    scratch_bytes = 16 * m * STRIP_STRIDE + TILES * width * width * LANES * 4
 
     def solve_groups(start: int, stop: int) -> int:
         return solve_range(*arguments, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks))
@@ -88,21 +89,29 @@ def solve_blocks(
     return first_found(run_in_parts(solve_groups, -(-blocks // LANES), blocks * m * m * cycles_per_cell))
 
 
+@functools.lru_cache(maxsize=256)
+def _measure(shape: tuple[int, int, int], m: int) -> tuple[int, int, int]:
+    """The number of blocks, their width, and the bytes of a thread's strips and sheets."""
+    (batch, rows, columns), width = shape, team_width(m)
+    blocks = batch * -(-rows // m) * -(-columns // m)
+    return blocks, width, 16 * m * STRIP_STRIDE + SHEETS * width * width * LANES * 4
+
+
 @inline
 def get(vectors: Any, index: int) -> Any:
-    """The vector at ``index`` of a line or a tile."""
+    """The vector at ``index`` of a line or a sheet."""
     return load(vectors + index * LANES, LANES)
 
 
 @inline
 def put(vectors: Any, index: int, value: Any) -> None:
-    """Set the vector at ``index`` of a line or a tile."""
+    """Set the vector at ``index`` of a line or a sheet."""
     store(vectors + index * LANES, value)
 
 
 @inline
-def tile(work: Any, index: int, width: Any) -> Any:
-    """One of the workspace's tiles."""
+def sheet(work: Any, index: int, width: Any) -> Any:
+    """One of the workspace's sheets."""
     return work + index * size(width) * size(width) * LANES
 
 
@@ -115,7 +124,7 @@ def scale_to(ceiling: float, top: Any) -> tuple[Any, Any]:
 
 @helper
 def load_scores(scores: Any, strip: Any, m: int, width: Any, ceiling: float) -> Any:
-    """Fill a tile from a strip, with each block scaled to a maximum of ``ceiling``; return their sums."""
+    """Fill a sheet from a strip, with each block scaled to a maximum of ``ceiling``; return their sums."""
     top = splat(0, int32, LANES)
     for i in range(m):
         row = scores + i * size(width) * LANES
@@ -124,7 +133,7 @@ def load_scores(scores: Any, strip: Any, m: int, width: Any, ceiling: float) -> 
         for j in range(m, size(width)):
             put(row, j, splat(0, float32, LANES))
         for j in range(size(width)):
-            top = maximum(top, view(get(row, j), int32))
+            top = maximum(top, view(get(row, j), int32) & MAGNITUDE)
 
     first, second = scale_to(ceiling, view(top, float32))
     total = splat(0, float32, LANES)
@@ -158,7 +167,7 @@ def cut(line: Any, spare: Any, n: int, width: Any) -> tuple[Any, Any]:
 
 @helper
 def separate_blocks(blocks: Any, source: Any, m: int, width: Any) -> None:
-    """Rewrite a tile as one row-major block after another, for steps that differ from block to block."""
+    """Rewrite a sheet as one row-major block after another, for steps that differ from block to block."""
     for cell in range(0, m * size(width), 4):
         deinterleave(blocks + cell, size(width) * size(width), source + cell * LANES)
 

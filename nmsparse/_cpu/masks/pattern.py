@@ -7,6 +7,7 @@ from numba import uint8
 
 from ..formats import magnitude_bits
 from ..jit import kernel
+from ..records import address
 from ..simd import bits, clear, count_bits, load, local, pointer
 from ..strided import address_of, describe, matrices, word_type
 from ..threads import run_in_parts
@@ -37,7 +38,7 @@ def _apply_range(w_fields: Any, mask_fields: Any, out: Any, word: Any, start: in
 
 def apply_mask(w: np.ndarray, mask: np.ndarray, out: np.ndarray) -> None:
     """Copy the kept entries of ``w`` to the contiguous ``out``, and zero bits to the others."""
-    arguments = describe(w), describe(mask), out.ctypes.data, word_type(w)
+    arguments = describe(w), describe(mask), address(out), word_type(w)
     run_in_parts(lambda start, stop: _apply_range(*arguments, start, stop), w.size, w.size)
 
 

@@ -21,7 +21,7 @@ STRIP_COLUMNS = 1024
 STRIP_STRIDE = STRIP_COLUMNS + 80
 
 # Bit patterns of float32. Magnitudes order like their bits, with NaN above infinity.
-_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 # A float64 below this would lose digits in float32.
 _SMALLEST_PLAIN = 2.0**-120
 
@@ -39,7 +39,7 @@ def _segment(w: Matrices, m: int, block: int, stop: int) -> tuple[int, int, int,
 
 @inline
 def _put(target: Any, values: Any, top: Any) -> Any:
-    magnitudes = view(values, int32) & _MAGNITUDE
+    magnitudes = view(values, int32) & MAGNITUDE
     store(target, view(magnitudes, float32))
     return maximum(top, magnitudes)
 
@@ -119,11 +119,11 @@ def _repair_block(target: Any, at: int, stride: int, height: int, length: int, w
 
 
 @helper
-def load_strip(strip: Any, staging: int, w: Matrices, m: int, start: int, stop: int) -> int:
+def load_strip(strip: Any, staging: int, w: Matrices, m: int, start: int, stop: int, signed: bool) -> int:
     """Fill a strip with the magnitudes of blocks ``start`` to ``stop``, padded with zeros to whole groups.
 
     ``staging`` is the address of a second strip with 8-byte entries. NaN and infinity count as zero; the
-    flat index of the first one is returned.
+    flat index of the first one is returned. With ``signed``, entries are finite float32, and keep their sign.
     """
     first, block = NONE_FOUND, start
     while block < stop:
@@ -139,7 +139,11 @@ def load_strip(strip: Any, staging: int, w: Matrices, m: int, start: int, stop: 
 
         plain = True
         for i in range(height):
-            plain &= _convert_row(target + i * STRIP_STRIDE, at + i * stride, length, w.format, w.itemsize)
+            line, start_of_line = target + i * STRIP_STRIDE, at + i * stride
+            if signed:
+                copy_bytes(pointer(line, uint8), pointer(start_of_line, uint8), length * w.itemsize)
+            else:
+                plain &= _convert_row(line, start_of_line, length, w.format, w.itemsize)
         if not plain:
             for j in range(0, length, m):
                 i, k = _repair_block(

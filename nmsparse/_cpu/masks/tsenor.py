@@ -16,7 +16,7 @@ from ..jit import helper, inline
 from ..networks import LANES
 from ..simd import clear, convert, local, maximum, minimum, multiply_add, pointer, size, splat, view
 from .greedy import round_and_search
-from .groups import Settings, block_kernel, get, load_scores, put, solve_blocks, tile
+from .groups import Settings, block_kernel, get, load_scores, put, sheet, solve_blocks
 from .strips import STRIP_STRIDE
 
 _LOG2_E = math.log2(math.e)
@@ -121,7 +121,7 @@ def _iterate(kernel: Any, u: Any, v: Any, n: int, m: int, width: Any) -> None:
 
 @helper
 def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
-    """Fill a tile with T, the plan before its last capping."""
+    """Fill a sheet with T, the plan before its last capping."""
     m = settings.m
     u, v = local(float32, width, LANES), local(float32, width, LANES)
     f, g = local(float32, width, LANES), local(float32, width, LANES)
@@ -140,16 +140,16 @@ def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
 @helper
 def tsenor(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Write the masks of one group of blocks."""
-    scores, plan = pointer(work, float32), pointer(tile(work, 1, width), float32)
+    scores, plan = pointer(work, float32), pointer(sheet(work, 1, width), float32)
     load_scores(scores, strip, settings.m, width, 1.0)
     _dykstra(plan, scores, settings, width)
-    round_and_search(out, plan, scores, settings, width, tile(work, 2, width))
+    round_and_search(out, plan, scores, settings, width, sheet(work, 2, width))
 
 
 @helper
 def transport(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Write the fractional plans of one group of blocks."""
-    m, scores, plan = settings.m, pointer(work, float32), pointer(tile(work, 1, width), float32)
+    m, scores, plan = settings.m, pointer(work, float32), pointer(sheet(work, 1, width), float32)
     load_scores(scores, strip, m, width, 1.0)
     _dykstra(plan, scores, settings, width)
     for lane in range(LANES):

@@ -16,3 +16,9 @@ def exact_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int
     else:
         kernel, grid = runtime.kernel("exact.cu", "exact", w.dtype, n, m), team_grid(w, m)
     return launch_checked(kernel, grid, w, mask, check_finite)
+
+
+def signed_mask(scores: Array, n: int, m: int, mask: Array) -> None:
+    """Write the best masks of float32 scores in [-1, 1]."""
+    kernel = runtime.kernel("exact.cu", "exact", scores.dtype, n, m, True)
+    launch_checked(kernel, team_grid(scores, m), scores, mask, check_finite=False)
