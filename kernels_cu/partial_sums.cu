@@ -17,8 +17,10 @@ add_partials(T* total, Strided view, const Sum* partials, const Sum* carried, Su
 #pragma unroll 8
         for (int i = member; i < count; i += TEAM) sum += partials[i * size + index];
     }
-    shares[member][element] = sum;
-    __syncthreads();
+    if constexpr (TEAM > 1) {
+        shares[member][element] = sum;
+        __syncthreads();
+    }
 
     if (member == 0 && index < size) {
         for (int other = 1; other < TEAM; ++other) sum += shares[other][element];

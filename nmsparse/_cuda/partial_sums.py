@@ -49,6 +49,6 @@ def _plan(total: Layout, count: int) -> Launch:
     size = math.prod(total.shape)
     if len(total.shape) != 2:
         total = total._replace(shape=(1, size), strides=(0, total.dtype.itemsize))
-    team = TEAM if size < WAVE_THREADS else 1
+    team = TEAM if size < WAVE_THREADS and count > TEAM else 1
     kernel = runtime.kernel("partial_sums.cu", "add_partials", total.dtype, THREADS, team)
     return Launch(kernel, ceil_div(size, THREADS // team), THREADS, 0, (strided(total),), (np.int32(count),))

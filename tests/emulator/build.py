@@ -19,6 +19,9 @@ KERNEL_FLAGS = [
     *["-std=c++17", "-Og", "-g1", "-fPIC", "-fno-exceptions", "-fno-strict-aliasing", "-w"],
     *["-fno-sanitize=null,pointer-overflow,vptr,object-size", "-fno-sanitize-recover=all"],
     *["-fno-sanitize-address-use-after-scope", "--param=asan-instrumentation-with-call-threshold=0"],
+    # Compiling takes longer than running. The guard leaves out <cmath>'s special functions, whose templates
+    # g++ would otherwise instantiate again after each load of the precompiled header.
+    *["-fno-inline", "--param=tsan-instrument-func-entry-exit=0", "-D_GLIBCXX_BITS_SPECFUN_H"],
 ]
 # The sanitizers intercept memcpy, so the machine's own loops must not turn into calls to it.
 MACHINE_FLAGS = ["-std=c++17", "-O2", "-fno-tree-loop-distribute-patterns", "-fcf-protection=none"]
@@ -42,7 +45,7 @@ def server(sanitizer):
         flags = [*MACHINE_FLAGS, *["-DDETECT_RACES"] * (sanitizer == "races")]
         machine = path.with_suffix(".o")
         _run("g++", *flags, "-r", *[HERE / name for name in MACHINE_SOURCES], "-o", machine)
-        _run("g++", SANITIZERS[sanitizer], "-rdynamic", machine, "-o", path)
+        _run("g++", SANITIZERS[sanitizer], "-rdynamic", "-Wl,--no-as-needed", machine, "-ldl", "-o", path)
 
     return _cached(_folder(sanitizer) / "server", compile_into)
 

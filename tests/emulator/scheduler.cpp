@@ -2,6 +2,7 @@
 // A warp runs as far ahead as barriers allow, which exposes a tile that is overwritten too early.
 #include "scheduler.h"
 
+#include <dlfcn.h>
 #include <sanitizer/tsan_interface.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -59,6 +60,8 @@ struct Warp {
     long events[2];
 };
 
+char* const stacks = static_cast<char*>(
+    mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 Thread threads[MAX_THREADS];
 Warp warps[MAX_THREADS / WARP];
 Context scheduler;
@@ -102,7 +105,7 @@ void resume(unsigned index) {
     static ucontext_t entry;
     getcontext(&entry);
     entry.uc_stack.ss_size = STACK_BYTES;
-    entry.uc_stack.ss_sp = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    entry.uc_stack.ss_sp = stacks + index * STACK_BYTES;
     makecontext(&entry, thread_main, 0);
     thread.started = true;
     thread.context.tsan_fiber = create_tsan_fiber();
@@ -167,6 +170,18 @@ void meet(State state, long* event, int line) {
 }
 
 }  // namespace
+
+// Most of a kernel's accesses are to its thread's own stack, which stands for registers and cannot race.
+// These hooks hide those from ThreadSanitizer, and pass on the others by a jump, which keeps the call site.
+#ifdef DETECT_RACES
+#define SKIP_OWN_STACK(HOOK)                                                            \
+    static const auto real_##HOOK = reinterpret_cast<void (*)(char*)>(dlsym(RTLD_NEXT, #HOOK)); \
+    extern "C" void HOOK(char* address) {                                               \
+        if (size_t(address) - size_t(stacks + current * STACK_BYTES) >= STACK_BYTES) real_##HOOK(address); \
+    }
+#define SKIP_FOR_SIZE(BYTES) SKIP_OWN_STACK(__tsan_read##BYTES) SKIP_OWN_STACK(__tsan_write##BYTES)
+SKIP_FOR_SIZE(1) SKIP_FOR_SIZE(2) SKIP_FOR_SIZE(4) SKIP_FOR_SIZE(8) SKIP_FOR_SIZE(16)
+#endif
 
 void run(const Launch& next) {
     launch = &next;
