@@ -4,26 +4,33 @@
 // A thread's V neighbouring elements of each column of an array: V strands, or V rows if ALONG_ROWS.
 template <class T, int V, bool ALONG_ROWS> struct Strip {
     using Sum = Accumulator<T>;
+    static constexpr int BYTES = V * sizeof(T);
+    using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, Choose<BYTES == 4, u32, Vector<T, V>>>>;
 
+    // Start to load; nothing waits for the elements until `widen` uses them.
     template <int COLUMNS>
-    __device__ __forceinline__ static void load(Sum (&values)[COLUMNS][V], const T* array, const View& view,
-                                                Index at) {
+    __device__ __forceinline__ static void fetch(Bits (&bits)[COLUMNS], const T* array, const View& view, Index at) {
         const T* first = array + view.offset(at);
         if (V == 1 || view.vectorized) {
 #pragma unroll
-            for (int k = 0; k < COLUMNS; ++k) {
-                const Bits bits = *reinterpret_cast<const Bits*>(first + k * view.column_stride);
-                const Vector<T, V> vector = bit_cast<Vector<T, V>>(bits);
-#pragma unroll
-                for (int v = 0; v < V; ++v) values[k][v] = Sum(vector.at[v]);
-            }
+            for (int k = 0; k < COLUMNS; ++k) bits[k] = *reinterpret_cast<const Bits*>(first + k * view.column_stride);
         } else {
 #pragma unroll
-            for (int i = 0; i < COLUMNS * V; ++i) {
-                const int k = i / V, v = i % V;
-                values[k][v] = v < length(view, at) ? Sum(first[k * view.column_stride + v * stride(view)]) : 0;
+            for (int k = 0; k < COLUMNS; ++k) {
+                Vector<T, V> vector = {};
+#pragma unroll
+                for (int v = 0; v < V; ++v) {
+                    if (v < length(view, at)) vector.at[v] = first[k * view.column_stride + v * stride(view)];
+                }
+                bits[k] = bit_cast<Bits>(vector);
             }
         }
+    }
+
+    template <int COLUMNS>
+    __device__ __forceinline__ static void widen(Sum (&values)[COLUMNS][V], const Bits (&bits)[COLUMNS]) {
+#pragma unroll
+        for (int i = 0; i < COLUMNS * V; ++i) values[i / V][i % V] = Sum(bit_cast<Vector<T, V>>(bits[i / V]).at[i % V]);
     }
 
     __device__ __forceinline__ static void store(const Sum (&values)[V], T* array, const View& view, Index at) {
@@ -42,9 +49,6 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
     }
 
 private:
-    static constexpr int BYTES = V * sizeof(T);
-    using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, Choose<BYTES == 4, u32, Vector<T, V>>>>;
-
     __device__ __forceinline__ static i64 stride(const View& view) {
         return ALONG_ROWS ? view.row_stride : view.strand_stride;
     }
@@ -82,14 +86,29 @@ ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_
     Sum weights[B][C][STRANDS], dw[B][C][STRANDS] = {};
 #pragma unroll
     for (int j = 0; j < B; ++j) {
-        if constexpr (PRODUCT) Strip<T, STRANDS, false>::load(weights[j], w, w_view, {group, j, 0, strand});
+        if constexpr (PRODUCT) {
+            using Weights = Strip<T, STRANDS, false>;
+            typename Weights::Bits bits[C];
+            Weights::fetch(bits, w, w_view, {group, j, 0, strand});
+            Weights::widen(weights[j], bits);
+        }
     }
 
+    // The next row is under way while this one is multiplied and stored.
+    typename Activations::Bits next_x[C], next_dy[B];
+    const auto fetch = [&](i64 row) {
+        if (row >= x_view.rows) return;
+        Activations::fetch(next_x, x, x_view, {group, row, 0, strand});
+        if constexpr (GRADIENT) Activations::fetch(next_dy, dy, dy_view, {group, row, 0, strand});
+    };
+    const i64 first_row = (split * TEAM + member) * ROWS, step = splits * TEAM * ROWS;
+    fetch(first_row);
 #pragma unroll 1
-    for (i64 row = (split * TEAM + member) * ROWS; row < x_view.rows; row += splits * TEAM * ROWS) {
+    for (i64 row = first_row; row < x_view.rows; row += step) {
         Sum xs[C][V], dys[B][V];
-        Activations::load(xs, x, x_view, {group, row, 0, strand});
-        if constexpr (GRADIENT) Activations::load(dys, dy, dy_view, {group, row, 0, strand});
+        Activations::widen(xs, next_x);
+        if constexpr (GRADIENT) Activations::widen(dys, next_dy);
+        fetch(row + step);
 #pragma unroll
         for (int j = 0; j < B; ++j) {
             Sum ys[V] = {};

@@ -6,23 +6,15 @@ import math
 import numpy as np
 
 from . import runtime
-from .plans import PLANS_KEPT, Launch, Layout, layout, strided
+from .plans import PLANS_KEPT, RESIDENT_THREADS, Launch, Layout, layout, strided
 from .runtime import Array, ceil_div
 
 # Sums are split to fill this card, an H100. It is a constant so that their order does not depend on the
 # number of multiprocessors.
 CARD = runtime.Limits(multiprocessors=132, shared_per_block=227 << 10, shared_per_multiprocessor=228 << 10)
-RESIDENT_THREADS = 512  # of a multiprocessor, at 128 registers each
-RESERVED_SHARED = 1 << 10  # for each block
 WAVE_THREADS = CARD.multiprocessors * RESIDENT_THREADS
 THREADS = 256
 TEAM = 8
-
-
-def wave(threads: int, shared: int) -> int:
-    """Return how many blocks, with that many threads and bytes of shared memory, ``CARD`` runs at once."""
-    by_memory = CARD.shared_per_multiprocessor // (shared + RESERVED_SHARED)
-    return CARD.multiprocessors * max(min(RESIDENT_THREADS // threads, by_memory), 1)
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import runtime
-from .runtime import Array
+from .runtime import WARP, Array, ceil_div
 
 VECTOR_BYTES = 16
 PLANS_KEPT = 4096  # by each launcher
+RESIDENT_THREADS = 512  # of a multiprocessor, at 128 registers each
+RESERVED_SHARED = 1 << 10  # for each block
+MAX_WAVES = 4
 
 _STRIDED = np.dtype([("sizes", "i8", 2), ("strides", "i8", 2), ("vectorized", "i8")])
 
@@ -49,6 +52,29 @@ def layout(array: Array) -> Layout:
 def strided(matrix: Layout, vectorized: bool = False) -> np.void:
     """Return a matrix's ``Strided``, as in strided.cuh."""
     return np.void((matrix.shape, matrix.element_strides, vectorized), _STRIDED)
+
+
+def even_slices(count: int, most: int, multiple: int) -> list[slice]:
+    """Cut a range into even slices that start at a ``multiple``, and hold at most ``most`` if that is one."""
+    slices = ceil_div(count, max(most // multiple, 1) * multiple)
+    size = ceil_div(count, slices * multiple) * multiple
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def wave(limits: runtime.Limits, threads: int, shared: int) -> int:
+    """Return how many blocks, with that many threads and bytes of shared memory, a card runs at once."""
+    by_memory = limits.shared_per_multiprocessor // (shared + RESERVED_SHARED)
+    return limits.multiprocessors * max(min(RESIDENT_THREADS // max(threads, 2 * WARP), by_memory), 1)
+
+
+def best_splits(work: int, blocks: int, per_wave: int, start_cost: int) -> int:
+    """Return into how many parts to cut each block's work, so that the blocks come in nearly full waves.
+
+    Starting a block takes as long as ``start_cost`` units of the work.
+    """
+    most = max(work // start_cost, 1)
+    filling = [min(max(waves * per_wave // blocks, 1), most) for waves in range(1, MAX_WAVES + 1)]
+    return min(filling, key=lambda n: ceil_div(blocks * n, per_wave) * (ceil_div(work, n) + start_cost))
 
 
 class Launch(NamedTuple):

@@ -19,14 +19,15 @@ COPY_IN, COPY_OUT = r"LDGSTS\.E\.BYPASS.*\.128", r"STG\.E\.128"
 ONE_STRAND = [COPY_IN, r"LDSM", r"HMMA\.16816\.F32\.BF16"]
 MANY_STRANDS = [COPY_IN, r"LDS\.128", r"HMMA\.1688\.F32\.BF16"]
 FORWARD, BACKWARD = False, True
+SUMS = {runtime.kernel("partial_sums.cu", "add_partials", BF16, 256, team) for team in (1, 8)}
 
 # The first launch of each call, and instructions that it must have.
 HOT_KERNELS = [
     (case((32, 64, 64, 1), BF16, BATCH), FORWARD, [*ONE_STRAND, COPY_OUT]),
     (case((1, 32, 32, 64), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
-    (case((1, 512, 512, 16), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
+    (case((1, 256, 256, 16), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
     (case((1, 768, 192, 3), F16, BATCH), FORWARD, [COPY_IN, r"HMMA\.1688\.F32$", COPY_OUT]),
-    (case((1, 1024, 1024, 2), F16, BATCH, True), FORWARD, [COPY_IN, r"LDSM\.16\.MT", r"HMMA\.16816\.F32$"]),
+    (case((1, 1024, 1024, 2), F16, 1000, True), FORWARD, [COPY_IN, r"LDSM\.16\.MT", r"HMMA\.16816\.F32$"]),
     (case((6, 64, 64, 1), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.128", "FFMA", COPY_OUT]),
     (case((1, 192, 192, 16), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.64", "FFMA", COPY_OUT]),
     (case((1, 256, 256, 2), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.128", "FFMA", COPY_OUT]),
@@ -122,8 +123,13 @@ def test_dy_is_read_once_where_the_block_fits(pattern, expected):
 @pytest.mark.parametrize("patterns", [MONARCH_2048, ((1, 768, 192, 2),), ((16, 4, 4, 16),)])
 def test_the_batch_size_does_not_change_the_kernels(patterns, batch_last, backward):
     kernels = [
-        {launch.kernel for launch in Case(patterns, BF16, batch, batch_last).launches(backward)}
-        for batch in (2, 65, 4096, 100_001)
+        {launch.kernel for launch in Case(patterns, BF16, batch, batch_last).launches(backward)} - SUMS
+        for batch in (
+            2,
+            65,
+            1000,
+            100_001 if patterns[0][1] <= 128 else 1016,
+        )  # Beyond, cuBLAS takes large blocks.
     ]
     assert all(each == kernels[0] for each in kernels)
 
@@ -145,6 +151,17 @@ def test_benchmark_shapes_move_in_vectors(d, dtype, batch_last):
     for backward in (FORWARD, BACKWARD):
         launches = case((2, 48, 192, d), dtype, 256, batch_last).launches(backward)
         assert all(all(vectorized(launch)) for launch in launches if launch.kernel.file != "partial_sums.cu")
+
+
+@pytest.mark.parametrize("backward", [FORWARD, BACKWARD])
+@pytest.mark.parametrize("pattern", [*MONARCH_2048, (1, 64, 64, 32), (4, 128, 128, 4), (6, 64, 64, 1)])
+def test_blocks_fill_the_waves_that_shared_memory_allows(pattern, backward):
+    launch = case(pattern, BF16, BATCH).launches(backward)[0]
+    resident = min((228 << 10) // (launch.shared + 1024), 512 // launch.threads)
+    waves = np.prod(launch.grid) / (132 * resident)
+    padding = 0 if backward else 0.125  # blocks that complete the last band of rows, and return at once
+    assert waves / np.ceil(waves - padding) >= 0.9
+    assert waves < 2  # Each block loads its weights or stores its sums, so more waves cost more.
 
 
 def test_a_huge_grid_stays_within_the_limits():

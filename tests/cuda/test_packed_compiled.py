@@ -7,7 +7,7 @@ import pytest
 
 from nmsparse._backends import Packed
 from nmsparse._cuda import packed as kernels
-from nmsparse._cuda import partial_sums
+from nmsparse._cuda import plans
 from nmsparse._cuda.packed import product
 from tests.cuda import sass
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
@@ -97,7 +97,7 @@ def test_every_pattern_fits_the_smallest_card():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_one_vector_nearly_fills_one_wave(shape, transposed):
     launch, _ = product_launches(matrix(BF16, shape=shape), 1, transposed=transposed)
-    assert 0.8 <= np.prod(launch.grid) / partial_sums.wave(launch.threads, launch.shared) <= 1
+    assert 0.8 <= np.prod(launch.grid) / plans.wave(sass.H100, launch.threads, launch.shared) <= 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from .. import partial_sums, runtime
-from ..plans import layout
+from ..plans import even_slices, layout
 from ..runtime import Array
-from . import ks_forward, ks_grad, ks_monarch, ks_small
+from . import ks_factor, ks_grad, ks_monarch, ks_small
 
 WORKSPACE_BYTES = 128 << 20  # for intermediates; a longer batch goes through in slices
 SLICE_MULTIPLE = 64  # rows; keeps every slice of a batch-last array aligned
@@ -16,13 +16,13 @@ def ks_matmul(x: Array, factors: Sequence[Array], y: Array, batch_last: bool) ->
     if batch_last:
         x, y = x.T, y.T
     if len(factors) == 1:
-        _multiply(x, factors[0], y)
+        ks_factor.multiply(x, factors[0], y)
     elif not (len(factors) == 2 and ks_monarch.try_multiply(x, factors[0], factors[1], y)):
         for rows in _slices(x, 2 * _widest_intermediate(factors)):
             z = x[rows]
             for w in reversed(factors[1:]):
                 z = _multiplied(z, w)
-            _multiply(z, factors[0], y[rows])
+            ks_factor.multiply(z, factors[0], y[rows])
 
 
 def ks_matmul_grad(
@@ -40,7 +40,7 @@ def ks_matmul_grad(
         if dx is not None:
             ks_matmul(dy, [_transposed(w) for w in reversed(factors)], dx, batch_last=False)
         return
-    slices = list(_slices(x, len(factors) * _widest_intermediate(factors)))
+    slices = _slices(x, len(factors) * _widest_intermediate(factors))
     carries: list[Array | None] = [None] * len(factors)
     for rows in slices:
         for i, partials in _backward(x[rows], factors, dy[rows], None if dx is None else dx[rows], dws):
@@ -63,17 +63,13 @@ def _backward(
         if i in wanted:
             yield i, (ks_small if ks_small.suits(w) else ks_grad).gradients(inputs.pop(i), w, dy, dz)
         else:
-            _multiply(dy, _transposed(w), dz)
+            ks_factor.multiply(dy, _transposed(w), dz)
         dy = dz
-
-
-def _multiply(x: Array, w: Array, y: Array) -> None:
-    (ks_small if ks_small.suits(w) else ks_forward).multiply(x, w, y)
 
 
 def _multiplied(x: Array, w: Array) -> Array:
     y = _empty_like(x, _features_out(w))
-    _multiply(x, w, y)
+    ks_factor.multiply(x, w, y)
     return y
 
 
@@ -84,12 +80,10 @@ def _empty_like(x: Array, features: int) -> Array:
     return runtime.empty((x.shape[0], features), x.dtype)
 
 
-def _slices(x: Array, elements_per_row: int) -> Iterator[slice]:
-    """Cut the batch into even slices whose intermediates fit in the workspace."""
-    batch = x.shape[0]
-    count = max(runtime.ceil_div(batch * elements_per_row * x.itemsize, WORKSPACE_BYTES), 1)
-    rows = runtime.ceil_div(batch, count * SLICE_MULTIPLE) * SLICE_MULTIPLE
-    return (slice(start, start + rows) for start in range(0, batch, rows))
+def _slices(x: Array, elements_per_row: int) -> list[slice]:
+    """Cut the batch into slices whose intermediates fit in the workspace."""
+    most = WORKSPACE_BYTES // (elements_per_row * x.itemsize) if elements_per_row else len(x) + SLICE_MULTIPLE
+    return even_slices(len(x), most, SLICE_MULTIPLE)
 
 
 def _widest_intermediate(factors: Sequence[Array]) -> int:

@@ -5,13 +5,13 @@ import functools
 import numpy as np
 
 from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
+from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, wave
 from ..runtime import Array, ceil_div
 from . import ks_tiling
 from .ks_operands import Stack, Tile, block_threads, schedule
 from .ks_tiling import Tiling
 
-BLOCKS_PER_MULTIPROCESSOR = 8  # with resident weights: enough to even out the tail, few enough to reuse them
+START_TILES = 2  # filling and draining a block's pipeline takes about as long as this many tiles
 MAX_STEPS = 1 << 20  # keeps a block's row and step counts within 32 bits
 MAX_GATHERED_WEIGHTS = 64 * 64
 
@@ -59,9 +59,11 @@ def _plan_with(tiling: Tiling, x: Layout, w: Layout, y: Layout, limits: runtime.
     )
     if resident:
         shared = stages * x_tile.bytes + depth_tiles * w_tile.bytes + y_tile.bytes
-        tiles = a * ceil_div(d, strands) * column_tiles * row_tiles
-        tiles_per_block = ceil_div(tiles, BLOCKS_PER_MULTIPROCESSOR * limits.multiprocessors)
-        runs = ceil_div(row_tiles, min(tiles_per_block, ceil_div(MAX_STEPS, depth_tiles)))
+        # A block pays once for its weights, so it takes as many tiles as still fill the card.
+        start_cost = START_TILES + ceil_div(columns * c, rows * (c + columns))
+        stacks = a * ceil_div(d, strands) * column_tiles
+        runs = best_splits(row_tiles, stacks, wave(limits, threads, shared), start_cost)
+        runs = ceil_div(row_tiles, min(ceil_div(row_tiles, runs), ceil_div(MAX_STEPS, depth_tiles)))
     else:
         shared = max(stages * (x_tile.bytes + w_tile.bytes), y_tile.bytes)
         runs = row_tiles

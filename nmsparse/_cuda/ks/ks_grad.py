@@ -6,13 +6,12 @@ import itertools
 import numpy as np
 
 from .. import partial_sums, runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
+from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, wave
 from ..runtime import Array, ceil_div
-from . import ks_forward, ks_tiling
+from . import ks_factor, ks_tiling
 from .ks_operands import NO_VIEW, Stack, Tile, block_threads, schedule
 from .ks_tiling import Tiling
 
-MAX_WAVES = 4
 SPLIT_COST_ROWS = 256  # to start a block and store its sums takes about as long as this many rows
 
 
@@ -23,7 +22,7 @@ def gradients(x: Array, w: Array, dy: Array, dx: Array | None, tiling: Tiling | 
     partials = partial_sums.empty(splits, w)
     plan.launch(x, dy, w, dx if fused else None, partials)
     if dx is not None and not fused:
-        ks_forward.multiply(dy, w.transpose(0, 2, 1, 3), dx)
+        ks_factor.multiply(dy, w.transpose(0, 2, 1, 3), dx)
     return partials
 
 
@@ -59,8 +58,8 @@ def _plan_with(
 
     order, blocks = schedule(a, d, strands, ceil_div(b, rows), ceil_div(c, columns))
     batch = x.shape[0]
-    wave = partial_sums.wave(max(threads, 2 * runtime.WARP), shared)
-    rows_per_split = ceil_div(batch, _best_splits(batch, blocks, wave) * depth) * depth
+    splits = best_splits(batch, blocks, wave(partial_sums.CARD, threads, shared), SPLIT_COST_ROWS)
+    rows_per_split = ceil_div(batch, splits * depth) * depth
     splits = ceil_div(batch, rows_per_split)
 
     types = map(str, (x_tile, dy_tile, dw_part, dx_part or "void"))
@@ -74,9 +73,3 @@ def _plan_with(
     scalars = np.int64(a * b * c * d), order, np.int64(rows_per_split)
     kernel = runtime.kernel("ks_grad.cu", "ks_grad", *types, threads, stages)
     return Launch(kernel, (blocks, splits), threads, shared, views, scalars), splits
-
-
-def _best_splits(batch: int, blocks: int, wave: int) -> int:
-    """Split the batch so that the blocks come in nearly full waves."""
-    most = max(min(MAX_WAVES * wave // blocks, batch // SPLIT_COST_ROWS), 1)
-    return min(range(1, most + 1), key=lambda n: ceil_div(blocks * n, wave) * (batch / n + SPLIT_COST_ROWS))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._backends import Packed
 from .. import partial_sums, runtime
-from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout, strided
+from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout, strided, wave
 from ..runtime import Array, ceil_div
 from .operands import pattern
 
@@ -56,7 +56,7 @@ def _plan(
     all_outputs, all_terms = (widened_columns, rows) if transposed else (rows, widened_columns)
     blocks, all_steps = ceil_div(batch, vectors) * ceil_div(all_outputs, outputs), ceil_div(all_terms, depth)
     # One wave of blocks, as nearly full as equal splits allow.
-    splits = max(min(partial_sums.wave(outputs, shared) // blocks, all_steps // MIN_STEPS), 1)
+    splits = max(min(wave(partial_sums.CARD, outputs, shared) // blocks, all_steps // MIN_STEPS), 1)
     steps = ceil_div(all_steps, splits)
     splits = ceil_div(all_steps, steps)
 

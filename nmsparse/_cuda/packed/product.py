@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..._backends import Packed
 from .. import cublas, runtime
 from ..ks import ks_forward, ks_tiling
+from ..plans import even_slices
 from ..runtime import Array, ceil_div
 from . import few_vectors
 from .pack import collect
@@ -61,11 +62,8 @@ def _column_panels(packed: Packed, like: Array) -> Iterator[tuple[slice, Array]]
 
 def _cut(lines: int, line_bytes: int, least: int = 1) -> list[slice]:
     """Cut rows or columns into even ranges that fit in a panel, if ``least`` lines do."""
-    fitting = max(PANEL_BYTES // line_bytes, least)
-    multiple = PANEL_MULTIPLE if fitting >= PANEL_MULTIPLE else least
-    count = ceil_div(lines, fitting // multiple * multiple)
-    size = ceil_div(lines, count * multiple) * multiple
-    return [slice(start, min(start + size, lines)) for start in range(0, lines, size)]
+    fitting = PANEL_BYTES // line_bytes
+    return even_slices(lines, fitting, PANEL_MULTIPLE if fitting >= PANEL_MULTIPLE else least)
 
 
 def _rows_of(packed: Packed, rows: slice) -> Packed:
