@@ -40,7 +40,7 @@ __device__ __forceinline__ u64 spread(u8 bits) {
 
 // Set *broken if a bit lies beyond the matrix or a group has more than n, in a column too if `transposable`.
 // A thread takes one byte of m rows: its eight columns, and the groups of those rows that start in it.
-extern "C" __global__ void __launch_bounds__(Stripe::THREADS)
+__global__ void __launch_bounds__(Stripe::THREADS)
 check_bitmap(const u8* __restrict__ bitmap, Strided view, u32* broken, Pattern pattern, bool transposable) {
     const Stripe stripe(view.rows, view.columns, pattern.m);
     const i64 first = stripe.place * 8, first_group = ceil_div(first, pattern.m) * pattern.m;

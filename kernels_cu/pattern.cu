@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(APPLY_THREADS) apply_mask(const Word* __restri
 }
 
 template <class T, int M>
-__global__ void __launch_bounds__(THREADS<M>) is_transposable(const T* __restrict__ a, Matrices shape, int n, u32* broken) {
+__global__ void __launch_bounds__(THREADS<M>) is_transposable(const T* __restrict__ a, Matrices shape, u32* broken, int n) {
     const Team<M> team;
     Key<T> keys[M];
     load_keys(keys, a, shape, locate<M, M>(shape, team.block_number()), team.member);

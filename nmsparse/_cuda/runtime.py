@@ -101,7 +101,10 @@ def launch(
     the parameter's type, structured for a struct.
     """
     function = _load(kernel, _cupy().cuda.runtime.getDevice())
-    values = tuple(map(_by_value, args))
+    # CuPy takes a struct as an array of one element, and not every version turns None into a null pointer.
+    values = tuple(
+        [np.asarray(arg) if type(arg) is np.void else _NULL if arg is None else arg for arg in args]
+    )
     function(grid if isinstance(grid, tuple) else (grid,), (threads,), values, shared_mem=shared)
 
 
@@ -115,13 +118,15 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     return _cupy().empty(shape, dtype)
 
 
-def full(shape: int | tuple[int, ...], value: float, dtype: DTypeLike) -> Array:
-    """Allocate a C-contiguous array that holds ``value`` everywhere."""
-    return _cupy().full(shape, value, dtype)
+def flag(dtype: DTypeLike, byte: int = 0) -> Array:
+    """Allocate one integer for a kernel to report in, with every byte set to ``byte``."""
+    array = empty(1, dtype)
+    array.data.memset_async(byte, array.nbytes)
+    return array
 
 
 def read(flag: Array) -> int:
-    """Wait for the current stream, and return the one entry of an integer array."""
+    """Wait for the current stream, and return the value of a flag."""
     return flag.item()
 
 
@@ -149,20 +154,9 @@ def address(array: Array) -> int:
     return array.data.ptr
 
 
-def element_strides(array: Array) -> tuple[int, ...]:
-    """Return an array's strides counted in elements."""
-    return tuple([stride // array.itemsize for stride in array.strides])
-
-
 def ceil_div(count: int, size: int) -> int:
     """Return how many pieces of ``size`` cover ``count``."""
     return -(-count // size)
-
-
-def _by_value(arg: Any) -> Any:
-    if arg is None:  # not every CuPy turns this into a null pointer
-        return _NULL
-    return np.asarray(arg) if type(arg) is np.void else arg  # it takes a struct as an array of one element
 
 
 @functools.cache

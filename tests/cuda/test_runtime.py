@@ -1,13 +1,16 @@
 """The CuPy side of the CUDA runtime layer, with stand-ins only where CuPy would need a driver."""
 
 import functools
+import re
 import types
+from pathlib import Path
 
 import cupy
 import numpy as np
 import pytest
 from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import compiler
+from packaging.version import Version
 
 from nmsparse._cuda import runtime
 from tests.kronecker.ks_cases import BF16, case
@@ -77,6 +80,41 @@ def test_a_card_before_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(Card, "compute_capability", "75")
     with pytest.raises(RuntimeError, match=r"capability 7\.5.*needs 8\.0"):
         runtime.limits()
+
+
+def test_the_oldest_cupy_allowed_keeps_templates_in_its_disk_cache():
+    floors = re.findall(r"cupy-cuda1\dx>=(\S+)", Path(__file__).parents[2].joinpath("setup.cfg").read_text())
+    assert len(floors) == 3
+    assert all(Version(floor) >= Version("14.2") for floor in floors)
+
+
+def test_a_later_process_finds_a_kernel_on_disk(monkeypatch, tmp_path):
+    class Module:
+        """Loading is all that needs the driver."""
+
+        def load(self, cubin):
+            self.cubin = cubin
+
+        def _set_mapping(self, mapping):
+            self.mapping = mapping
+
+    monkeypatch.setattr(compiler.function, "Module", Module)
+    monkeypatch.setattr(
+        compiler, "_kernel_cache_backend", type(compiler._kernel_cache_backend)(str(tmp_path))
+    )
+    monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_90", "cubin"))
+    kernel = runtime.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
+    options = assemble_cupy_compiler_options(runtime.COMPILE_OPTIONS)
+    build = functools.partial(
+        compiler._compile_with_cache_cuda,
+        runtime.source(kernel.file),
+        options,
+        "90",
+        name_expressions=[kernel.expression],
+    )
+    first = build()
+    monkeypatch.delattr(compiler, "_compile_using_nvrtc_no_warning")
+    assert vars(build()) == vars(first)
 
 
 def test_each_header_is_pasted_in_once():

@@ -45,9 +45,9 @@ def empty(shape, dtype):
     return memory[-address(memory) % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def full(shape, value, dtype):
-    array = empty(shape, dtype)
-    array[...] = value
+def flag(dtype, byte=0):
+    array = empty(1, dtype)
+    array.view(np.uint8)[:] = byte
     return array
 
 

@@ -120,7 +120,7 @@ def test_arrays_keep_their_strides(stride):
 
 def test_warp_and_block_operations():
     out = host_runtime.empty((9, THREADS), np.uint32)
-    total = host_runtime.full(1, 0, np.uint32)
+    total = host_runtime.flag(np.uint32)
     launch_source(SOURCE, "collectives", 1, THREADS, [out, total])
     t = np.arange(THREADS)
     expected = [

@@ -1,24 +1,26 @@
 """The launcher of exact.cu, and of exact4.cu for M = 4."""
 
-from .. import runtime
-from ..runtime import Array, ceil_div
-from .teams import count_patches, has_vectors, launch_checked, team_grid
+import functools
 
-_EXACT4_THREADS = 128
+from .. import runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout
+from ..runtime import Array
+from .teams import by_teams, by_threads, launch_checked
 
 
 def exact_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None:
     """Write the best masks of ``w``; return the flat index of its first non-finite entry."""
-    if m == 4:
-        in_vectors = has_vectors(w, 2, 4) and w.shape[1] % 4 == 0
-        kernel = runtime.kernel("exact4.cu", "exact4", w.dtype, n, in_vectors)
-        grid = ceil_div(count_patches(w, 4, 4), _EXACT4_THREADS), _EXACT4_THREADS
-    else:
-        kernel, grid = runtime.kernel("exact.cu", "exact", w.dtype, n, m), team_grid(w, m)
-    return launch_checked(kernel, grid, w, mask, check_finite)
+    return launch_checked(_plan(layout(w), n, m, False), w, mask, check_finite)
 
 
 def signed_mask(scores: Array, n: int, m: int, mask: Array) -> None:
     """Write the best masks of float32 scores in [-1, 1]."""
-    kernel = runtime.kernel("exact.cu", "exact", scores.dtype, n, m, True)
-    launch_checked(kernel, team_grid(scores, m), scores, mask, check_finite=False)
+    launch_checked(_plan(layout(scores), n, m, True), scores, mask, check_finite=False)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(w: Layout, n: int, m: int, signed: bool) -> Launch:
+    if m == 4 and not signed:
+        in_vectors = w.has_vectors(2, 4) and w.shape[1] % 4 == 0
+        return by_threads(runtime.kernel("exact4.cu", "exact4", w.dtype, n, in_vectors), w, 4, 4)
+    return by_teams(runtime.kernel("exact.cu", "exact", w.dtype, n, m, signed), w, m)

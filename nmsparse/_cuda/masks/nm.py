@@ -1,15 +1,19 @@
 """The launcher of nm.cu."""
 
-from .. import runtime
-from ..runtime import Array, ceil_div
-from .teams import count_patches, has_vectors, launch_checked
+import functools
 
-_THREADS = 128
+from .. import runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout
+from ..runtime import Array
+from .teams import by_threads, launch_checked
 
 
 def nm_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None:
     """Keep the n largest of every m along axis 1; return the flat index of the first non-finite entry."""
-    kernel = runtime.kernel("nm.cu", "nm", w.dtype, n, m, w.shape[2] == 1 and has_vectors(w, 1, m))
-    return launch_checked(
-        kernel, (ceil_div(count_patches(w, m, 1), _THREADS), _THREADS), w, mask, check_finite
-    )
+    return launch_checked(_plan(layout(w), n, m), w, mask, check_finite)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(w: Layout, n: int, m: int) -> Launch:
+    in_vectors = w.shape[2] == 1 and w.has_vectors(1, m)
+    return by_threads(runtime.kernel("nm.cu", "nm", w.dtype, n, m, in_vectors), w, m, 1)

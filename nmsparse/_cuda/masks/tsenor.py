@@ -1,20 +1,26 @@
 """The launcher of tsenor.cu."""
 
+import functools
+
 import numpy as np
 
 from .. import runtime
+from ..plans import PLANS_KEPT, Launch, Layout, layout
 from ..runtime import Array
-from .teams import launch_checked, team_grid
+from .teams import by_teams, launch_checked
 
 
 def tsenor_mask(
     w: Array, n: int, m: int, out: Array, check_finite: bool, tau: float, iterations: int
 ) -> int | None:
     """Write the masks of ``w``, or its plans if ``out`` is float32; return its first non-finite index."""
-    kernel = runtime.kernel("tsenor.cu", "tsenor", w.dtype, n, m, out.dtype)
-    return launch_checked(
-        kernel, team_grid(w, m), w, out, check_finite, np.float32(tau), np.int32(iterations)
-    )
+    return launch_checked(_plan(layout(w), n, m, out.dtype, tau, iterations), w, out, check_finite)
 
 
 tsenor_plan = tsenor_mask
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(w: Layout, n: int, m: int, out_dtype: np.dtype, tau: float, iterations: int) -> Launch:
+    kernel = runtime.kernel("tsenor.cu", "tsenor", w.dtype, n, m, out_dtype)
+    return by_teams(kernel, w, m, np.float32(tau), np.int32(iterations))

@@ -21,7 +21,7 @@ def mark_kept(w: Array, mask: Array | None, bitmap: Array, lost: Array) -> None:
 def nm_check(packed: Packed) -> bool:
     """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
     _, bitmap, columns, n, m, transposable = packed
-    broken = runtime.full(1, 0, np.uint32)
+    broken = runtime.flag(np.uint32)
     args = bitmap, strided(layout(bitmap)), broken, pattern(columns, n, m), np.bool_(transposable)
     runtime.launch(
         runtime.kernel("bitmap.cu", "check_bitmap"), *stripes(len(bitmap), bitmap.shape[1], m), args

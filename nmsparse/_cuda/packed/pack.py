@@ -14,7 +14,7 @@ from .operands import converting, pattern, stripes
 
 def nm_pack(w: Array, mask: Array | None, packed: Packed) -> bool:
     """Fill ``packed``, and say whether ``mask`` covers every nonzero of ``w``."""
-    lost = runtime.full(1, 0, np.uint32)
+    lost = runtime.flag(np.uint32)
     mark_kept(w, mask, packed.bitmap, lost)
     collect(w, packed)
     return mask is None or not runtime.read(lost)

@@ -1,0 +1,88 @@
+"""CuPy's own arrays over host memory, with stand-ins only for what would call the CUDA driver."""
+
+import ctypes
+import types
+
+import cupy
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from nmsparse._arrays import devices, tensors
+from nmsparse._cuda import runtime
+from tests.emulator import host_runtime
+
+STREAM = types.SimpleNamespace(ptr=0, is_capturing=lambda: False)
+
+
+class Driverless:
+    """A device for tests, like those of tests/devices.py."""
+
+    name = "driverless"
+
+    def put(self, array):
+        """View a NumPy array as CuPy's, with the same strides."""
+        low, high = byte_bounds(array)
+        memory = cupy.cuda.UnownedMemory(low, high - low, array, 0)
+        pointer = cupy.cuda.MemoryPointer(memory, array.ctypes.data - low)
+        return cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
+
+    def get(self, array):
+        """View a CuPy array as NumPy's. Its memory must hold all of its elements."""
+        assert type(array) is cupy.ndarray
+        memory = (ctypes.c_char * array.data.mem.size).from_address(array.data.mem.ptr)
+        memory.owner = array
+        return np.ndarray(
+            array.shape, array.dtype, memory, array.data.ptr - array.data.mem.ptr, array.strides
+        )
+
+
+DEVICE = Driverless()
+
+
+def allocate(size):
+    """For ``cupy.cuda.using_allocator``: poisoned host memory."""
+    return DEVICE.put(host_runtime.empty(size, np.uint8)).data
+
+
+def install(monkeypatch):
+    """Run launches in the emulator. CPU tensors count as CUDA's, and CuPy's own kernels cannot run."""
+
+    def flag(dtype, byte=0):
+        array = runtime.empty(1, dtype)
+        DEVICE.get(array).view(np.uint8)[:] = byte
+        return array
+
+    def contiguous_copy(array):
+        copy = runtime.empty(array.shape, array.dtype)
+        DEVICE.get(copy)[...] = DEVICE.get(array)
+        return copy
+
+    for name, value in ("getDevice", 0), ("getDeviceCount", 1):
+        monkeypatch.setattr(cupy.cuda.runtime, name, lambda value=value: value)
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: STREAM)
+    monkeypatch.setattr(runtime, "_limits", lambda device: host_runtime.LIMITS)
+    monkeypatch.setattr(runtime, "_load", _emulated)
+    monkeypatch.setattr(runtime, "cublas", host_runtime.cublas)
+    monkeypatch.setattr(runtime, "contiguous_copy", contiguous_copy)
+    monkeypatch.setattr(runtime, "flag", flag)
+    monkeypatch.setattr(runtime, "read", lambda flag: DEVICE.get(flag).item())
+    _take_tensors_for_cuda(monkeypatch)
+
+
+def _emulated(kernel, device):
+    def on_host(arg):
+        if isinstance(arg, np.ndarray):
+            return arg[()]  # a struct
+        return None if arg is runtime._NULL else arg if isinstance(arg, np.generic) else DEVICE.get(arg)
+
+    def function(grid, block, args, *, shared_mem):
+        host_runtime.launch(kernel, grid, *block, list(map(on_host, args)), shared_mem)
+
+    return function
+
+
+def _take_tensors_for_cuda(monkeypatch):
+    device_of = devices.device_of
+    monkeypatch.setattr(devices, "device_of", lambda name, value: max(device_of(name, value), 0))
+    monkeypatch.setattr(tensors, "current_stream", lambda device: STREAM.ptr)
+    monkeypatch.setattr(tensors, "_gpu", lambda device: "cpu")
