@@ -14,7 +14,8 @@ from .plans import PLANS_KEPT, Layout, layout
 from .runtime import Array
 
 MAX_INT = 2**31 - 1
-# cudaDataType in library_types.h. cuBLAS's own constants come with CuPy's binding.
+DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # a cublasMath_t in cublas_api.h, which CuPy's binding lacks
+# cudaDataType in library_types.h.
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 
 
@@ -50,7 +51,7 @@ def try_multiply(a: Array, b: Array, out: Array) -> bool:
     zero = gemm.zero_and_one.ctypes.data
     one = zero + gemm.zero_and_one.itemsize
     mode = blas.getMathMode(handle)  # The handle is CuPy's.
-    blas.setMathMode(handle, blas.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+    blas.setMathMode(handle, DISALLOW_REDUCED_PRECISION_REDUCTION)
     try:
         blas.gemmStridedBatchedEx(
             handle,

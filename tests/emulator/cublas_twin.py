@@ -11,7 +11,8 @@ HANDLE = 7
 CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
 CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F = 68, 70
 CUBLAS_GEMM_DEFAULT = -1
-CUBLAS_DEFAULT_MATH, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 0, 16
+CUBLAS_DEFAULT_MATH = 0
+_EXACT_REDUCTION = 16  # a math mode that the binding has no name for
 
 DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 SUM_DTYPES = {CUBLAS_COMPUTE_32F: np.float32, CUBLAS_COMPUTE_64F: np.float64}
@@ -29,7 +30,7 @@ def gemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, *rest):
         or (DTYPES[a[1]] == np.float64) != (sums == np.float64)
     ):
         raise LaunchRefused("cuBLAS has no product for these types")
-    if getMathMode(handle) != CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION:
+    if getMathMode(handle) != _EXACT_REDUCTION:
         raise LaunchRefused("cuBLAS would be free to add partial sums in a half type")
     left = _stack(count, k, m, *a).mT if transa else _stack(count, m, k, *a)
     right = _stack(count, n, k, *b).mT if transb else _stack(count, k, n, *b)
