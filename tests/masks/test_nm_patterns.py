@@ -109,3 +109,14 @@ def test_is_transposable_checks_both_directions_of_wide_matrices():
     assert not nm.is_transposable(mask, 5, 12)
     assert not nm.is_transposable(mask.T, 5, 12)
     assert nm.is_transposable(mask[:0], 5, 12)
+
+
+@pytest.mark.parametrize(("n", "m"), [(2, 4), (13, 32)])
+def test_nm_mask_of_long_ragged_lines_on_several_threads(n, m):
+    w = weights("four-bit", (301, 2100))
+    for view in w, w[:, :2048], w[:, :2048].copy(), w[:, 1:2098]:
+        assert (nm.nm_mask(view, n, m, pad=True) == reference.nm_mask(view, n, m)).all()
+    assert (nm.nm_mask(w, n, m, axis=0, pad=True) == reference.nm_mask(w, n, m, axis=0)).all()
+    w[200, 2099] = w[290, 5] = np.nan
+    with pytest.raises(ValueError, match=r"index \(200, 2098\)"):
+        nm.nm_mask(w[:, 1:], n, m, pad=True)

@@ -97,7 +97,7 @@ def _first_iteration(
         put(v, j, n / total)
 
 
-@helper
+@inline
 def _iterate(kernel: Any, u: Any, v: Any, n: int, m: int, width: Any) -> None:
     """Cap S at 1, scale its rows to sum to n, and then its columns."""
     capped, sums = local(float32, width, LANES), local(float32, width, LANES)
@@ -131,7 +131,10 @@ def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
             _absorb(u, f, m)
             _absorb(v, g, m)
             _exponentiate(plan, scores, f, g, settings, width)
-        _iterate(plan, u, v, settings.n, m, width)
+        if m == size(width) == 4:  # With m known the rows unroll, and their divisions overlap.
+            _iterate(plan, u, v, settings.n, size(width), width)
+        else:
+            _iterate(plan, u, v, settings.n, m, width)
     for i in range(m):
         for j in range(m):
             put(plan, i * size(width) + j, get(plan, i * size(width) + j) * get(v, j) * get(u, i))
