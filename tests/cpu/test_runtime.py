@@ -207,11 +207,13 @@ for dtype in np.float16, ml_dtypes.bfloat16:
 """
 
 
-@pytest.mark.parametrize(
-    "processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "without F16C or AVX"]
-)
-def test_every_half_value_is_widened_and_rounded_like_numpy(processor):
-    run_python(HALF_CONVERSIONS, **processor)
+def test_every_half_value_is_widened_and_rounded_like_numpy():
+    with np.errstate():  # It restores what the code sets.
+        exec(HALF_CONVERSIONS, {})
+
+
+def test_half_values_on_a_processor_without_f16c_or_avx():
+    run_python(HALF_CONVERSIONS, NUMBA_CPU_NAME="generic")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

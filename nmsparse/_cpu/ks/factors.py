@@ -151,6 +151,24 @@ def _add_products(target: Any, pitch: int, sums: Any) -> None:
         store(target + row * pitch, _load_line(target + row * pitch) + sums[row])
 
 
+@inline
+def _apply_butterflies(
+    target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor, ahead: Any
+) -> None:
+    """:func:`apply_factor` for 2×2 blocks, where the micro-kernel's loops would cost more than its sums."""
+    down, along = factor.stride_j, factor.stride_k
+    for i in range(factor.a):
+        for l in range(factor.d):
+            row, at = 2 * (i * factor.d + l), w + (i * factor.stride_i + l * factor.stride_l)
+            w00, w01, w10, w11 = at[0], at[along], at[down], at[down + along]
+            inputs, upper, lower = source + row * pitch, slots[row] * pitch, slots[row + 1] * pitch
+            advance(ahead)
+            for t in range(0, columns, line_length(source)):
+                first, second = _load_line(inputs + t), _load_line(inputs + (pitch + t))
+                store(target + (upper + t), multiply_add(second, w01, multiply_add(first, w00, 0)))
+                store(target + (lower + t), multiply_add(second, w11, multiply_add(first, w10, 0)))
+
+
 @helper
 def apply_factor(
     target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor, ahead: Any
@@ -160,6 +178,9 @@ def apply_factor(
     The prefetch cursors at ``ahead`` advance between calls of the micro-kernel.
     """
     _, b, c, d, _, down, along, _ = factor
+    if b == 2 and c == 2:
+        _apply_butterflies(target, slots, source, pitch, columns, w, factor, ahead)
+        return
     for i in range(factor.a):
         for l in range(d):
             inputs, j = source + (i * d + l) * c * pitch, 0
@@ -233,6 +254,30 @@ def _add_dot_products(dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor
 
 
 @inline
+def _add_dot_products_in_fours(dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor) -> None:
+    """The same sums for an even b and c, two rows by two, which share their loads."""
+    for j in range(0, factor.b, 2):
+        for k in range(0, factor.c, 2):
+            left, right, to = dy + j * pitch, x + k * pitch, dw + (j * factor.stride_j + k)
+            dy0, dy1, x0, x1 = (
+                _load_line(left),
+                _load_line(left + pitch),
+                _load_line(right),
+                _load_line(right + pitch),
+            )
+            s00, s01, s10, s11 = dy0 * x0, dy0 * x1, dy1 * x0, dy1 * x1
+            for t in range(line_length(x), columns, line_length(x)):
+                dy0, dy1 = _load_line(left + t), _load_line(left + (pitch + t))
+                x0, x1 = _load_line(right + t), _load_line(right + (pitch + t))
+                s00, s01 = multiply_add(dy0, x0, s00), multiply_add(dy0, x1, s01)
+                s10, s11 = multiply_add(dy1, x0, s10), multiply_add(dy1, x1, s11)
+            to[0] += lane_sum(s00)
+            to[1] += lane_sum(s01)
+            to[factor.stride_j] += lane_sum(s10)
+            to[factor.stride_j + 1] += lane_sum(s11)
+
+
+@inline
 def _add_outer_products(
     dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, ahead: Any
 ) -> None:
@@ -267,7 +312,9 @@ def add_weight_gradient(
             block = i * factor.d + l
             sums = dw + (i * factor.stride_i + l * factor.stride_l)
             outputs, inputs = dy + block * factor.b * pitch, x + block * factor.c * pitch
-            if factor.c <= NARROW_BLOCK:
+            if factor.c <= NARROW_BLOCK and (factor.b | factor.c) % 2 == 0:
+                _add_dot_products_in_fours(sums, outputs, inputs, pitch, columns, factor)
+            elif factor.c <= NARROW_BLOCK:
                 _add_dot_products(sums, outputs, inputs, pitch, columns, factor)
             else:
                 _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned, ahead)
