@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import _tensor_cores
 from ._mask import Mask
-from ._product import autocast, refuse_forward_mode
+from ._product import autocast, is_traced, refuse_forward_mode
 from .dense import dense_weight, reset_bias, take_over
 from .layer import StructuredLinear
 
@@ -17,8 +17,8 @@ from .layer import StructuredLinear
 class TransposableSparseLinear(StructuredLinear):
     """Like ``nn.Linear``, with one n:m mask that serves both the forward product and the input gradient.
 
-    With 2:4 in half precision on CUDA, both run on Sparse Tensor Cores. Anywhere else they are masked dense
-    products, which train a sparse model but save no time.
+    With 2:4 in half precision on CUDA, both run on Sparse Tensor Cores if they are large. Otherwise they are
+    masked dense products, which train a sparse model but save no time.
 
     Parameters
     ----------
@@ -28,11 +28,19 @@ class TransposableSparseLinear(StructuredLinear):
         By default the mask is fixed, and pruned weights stay zero. With a number k, pruned weights get
         their gradient straight through, and every k-th :func:`advance` solves for the mask anew.
 
+    Attributes
+    ----------
+    keep_compressed : bool
+        Set it to compress the weight for Sparse Tensor Cores once for each update, not for each product.
+        A write through ``.data``, or replayed by a CUDA graph, then goes unnoticed.
+
     Examples
     --------
     >>> int(TransposableSparseLinear(32, 16, n=8, m=16).weight.count_nonzero())
     256
     """
+
+    keep_compressed = False
 
     def __init__(
         self,
@@ -72,19 +80,31 @@ class TransposableSparseLinear(StructuredLinear):
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {tuple(x.shape)}, but the layer needs (..., {self.in_features})")
         x, weight = autocast(x, self.mask(self.unmasked))
-        if (
-            (self.mask.n, self.mask.m) != (2, 4)
-            or x.dtype != weight.dtype
-            or not _tensor_cores.is_eligible(x)
-        ):
+        if not self._suits_tensor_cores(x, weight):
             return nn.functional.linear(x, weight, self.bias)
         refuse_forward_mode(x, weight)
-        y = _tensor_cores.sparse_matmul(x.reshape(-1, self.in_features), weight)
+        compressed = []
+        if self.keep_compressed and not is_traced():
+            need_dx = x.requires_grad and torch.is_grad_enabled()
+            compressed = _tensor_cores.kept_compressed(self, weight, (self.unmasked, self.mask.keep), need_dx)
+        y = _tensor_cores.sparse_matmul(x.reshape(-1, self.in_features), weight, *compressed)
         y = y.view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [(self.mask, self.unmasked)]
+
+    def _suits_tensor_cores(self, x: Tensor, weight: Tensor) -> bool:
+        return (
+            (self.mask.n, self.mask.m) == (2, 4)
+            and x.dtype == weight.dtype
+            and _tensor_cores.is_eligible(x)
+            and _tensor_cores.gains(x.numel() // self.in_features, weight, self.keep_compressed)
+        )
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        _tensor_cores.forget(self)
+        super()._load_from_state_dict(*args)
 
     def _weights(self) -> Sequence[Tensor]:
         return [self.unmasked]
