@@ -12,7 +12,7 @@ from ..kronecker.patterns import check_chain, matrix_shape
 from ._guide import Guide
 from ._ks_ops import ks_matmul
 from ._mask import Mask
-from ._product import autocast
+from ._product import autocast, is_autocast_on
 from .dense import dense_weight, reset_bias, take_over
 from .layer import StructuredLinear
 
@@ -69,11 +69,13 @@ class KSLinear(StructuredLinear):
         self._choose_masks()
 
     def forward(self, x: Tensor) -> Tensor:
-        x, *factors = autocast(x, *self._masked(self._factors()))
-        y, guide, bias = ks_matmul(x, factors), self.guide, self.bias
-        if guide is not None and guide.is_active:
-            y = guide(x, y)
-        return y if bias is None else y.add_(bias)
+        factors = self._factors() if self.masks is None else self._masked(self._factors())
+        if is_autocast_on():
+            x, *factors = autocast(x, *factors)
+        y = ks_matmul(x, factors)
+        if self.guide is not None and self.guide.is_active:
+            y = self.guide(x, y)
+        return self._add_bias(y)
 
     def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [] if self.masks is None else list(zip(self.masks, self.factors, strict=True))
@@ -86,9 +88,13 @@ class KSLinear(StructuredLinear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, patterns={list(self.patterns)}"
 
-    def _factors(self) -> list[Tensor]:
-        factors = self.factors  # Iterating over it would take as long as a small product.
-        return [getattr(factors, str(i)) for i in range(len(self.patterns))]
+    def _factors(self) -> Sequence[Tensor]:
+        """``list(self.factors)``, which itself takes as long as a small product."""
+        factors = self._modules["factors"]._parameters
+        # A parametrised or pruned factor leaves that table, or moves to its end under another name.
+        if len(factors) == len(self.patterns) and "".join(factors).isdigit():
+            return [*factors.values()]
+        return list(self.factors)
 
     def _masked(self, factors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.masks is None:

@@ -15,7 +15,7 @@ from ..packed import NMMatrix, pack
 from ..packed.layout import check_layout
 from ._mask import lossless_mask
 from ._packed_ops import kept_positions, nm_matmul, nm_unpack
-from ._product import autocast, refuse_forward_mode
+from ._product import autocast, is_autocast_on, refuse_forward_mode
 from ._sharded import agreed, assign
 from ._sparse_linear import TransposableSparseLinear
 from .dense import dense_weight, reset_bias, take_over
@@ -117,12 +117,13 @@ class PackedLinear(StructuredLinear):
             self._store(weight, self._choose(weight))
 
     def forward(self, x: Tensor) -> Tensor:
-        y, bias = self.multiply(x, self.values), self.bias
-        return y if bias is None else y.add_(bias)
+        values = self._parameters.get("values")
+        return self._add_bias(self.multiply(x, self.values if values is None else values))
 
     def multiply(self, x: Tensor, values: Tensor) -> Tensor:
         """x·Vᵀ for the matrix V that has these ``values`` under the layer's mask."""
-        x, values = autocast(x, values)
+        if is_autocast_on():
+            x, values = autocast(x, values)
         return nm_matmul(x, (values,), *self._constants())
 
     def kept_entries(self, left: Tensor, right: Tensor) -> Tensor:
@@ -155,7 +156,7 @@ class PackedLinear(StructuredLinear):
         self.bitmap.copy_(packed.bitmap)
 
     def _constants(self) -> tuple[Any, ...]:
-        return self.bitmap, self.in_features, self.n, self.m, self.transposable
+        return self._buffers["bitmap"], self.in_features, self.n, self.m, self.transposable
 
     def _weights(self) -> Sequence[Tensor]:
         return [self.values]

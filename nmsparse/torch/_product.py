@@ -4,9 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+is_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def is_traced() -> bool:
@@ -20,11 +24,11 @@ def is_traced() -> bool:
     )
 
 
-def _needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
-    if is_traced():
+def _needs_dispatcher(x: Tensor, others: Sequence[Tensor]) -> bool:
+    if is_traced() or (type(x) is not Tensor and type(x) is not Parameter) or x.is_meta:
         return True
-    for tensor in tensors:
-        if (type(tensor) is not nn.Parameter and type(tensor) is not Tensor) or tensor.is_meta:
+    for tensor in others:
+        if (type(tensor) is not Parameter and type(tensor) is not Tensor) or tensor.is_meta:
             return True
     return False
 
@@ -39,8 +43,6 @@ def refuse_forward_mode(*tensors: Tensor) -> None:
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """Cast the operands of a product as autocast does those of ``F.linear``."""
-    if not torch._C._is_any_autocast_enabled():
-        return tensors
     device = tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
@@ -83,12 +85,11 @@ class Product:
         self._grad_operator.register_autograd(self._second_derivative, setup_context=_save_gradients)
 
     def __call__(self, x: Tensor, weights: Sequence[Tensor], *constants: Any) -> Tensor:
-        operands = (x, *weights)
-        if _needs_dispatcher(operands):
-            refuse_forward_mode(*operands)
+        if _needs_dispatcher(x, weights):
+            refuse_forward_mode(x, *weights)
             return self._operator(x, list(weights), *constants)
-        if torch.is_grad_enabled() and any(t.requires_grad for t in operands):
-            return _Recorded.apply(self, constants, *operands)
+        if torch.is_grad_enabled() and (x.requires_grad or any(w.requires_grad for w in weights)):
+            return _record(self, constants, x, *weights)
         return self.multiply(x, weights, *constants)
 
     def gradients(
@@ -96,7 +97,7 @@ class Product:
     ) -> list[Any]:
         """The gradient for each of ``[x, *weights]``, or None where it is not needed."""
         x, *weights = operands
-        is_seen = torch.is_grad_enabled() or _needs_dispatcher((dy, *operands))
+        is_seen = torch.is_grad_enabled() or _needs_dispatcher(dy, operands)
         differentiate = self._grad_operator if is_seen else self._differentiate
         return _spread(differentiate(x, weights, *constants, dy, list(needs)), needs)
 
@@ -146,6 +147,10 @@ class _Recorded(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         needs = ctx.needs_input_grad[2:]
         return None, None, *ctx.product.gradients(ctx.saved_tensors, ctx.constants, dy, needs)
+
+
+# Function.apply less its Python prelude, which prepares for the transforms that go to the operator instead.
+_record = super(torch.autograd.Function, _Recorded).apply
 
 
 def _save_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

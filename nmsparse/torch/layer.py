@@ -61,6 +61,11 @@ class StructuredLinear(nn.Module):
             del state[prefix + "weight"]  # save_pretrained's placeholder, which Trainer meets when it resumes
         super()._load_from_state_dict(state, prefix, *args)
 
+    def _add_bias(self, y: Tensor) -> Tensor:
+        bias = self._parameters.get("bias")  # nn.Module finds a parameter only after an AttributeError.
+        bias = self.bias if bias is None else bias
+        return y if bias is None else y.add_(bias)
+
     def _weights(self) -> Sequence[Tensor]:
         """The parameters that W is made of."""
         raise NotImplementedError

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import nmsparse as nm
+import nmsparse.torch as nmt
 from nmsparse import _arrays
 
 AT_MOST = 3
@@ -31,7 +32,21 @@ def array_calls(bench):
     }
 
 
-TABLES = [array_calls]
+def layers():
+    return {"MonarchLinear": nmt.MonarchLinear(64, 64), "PackedLinear": nmt.PackedLinear(64, 64, n=8, m=16)}
+
+
+def layer_calls(bench):
+    x = bench.normal(1, 64)
+    return {f"{name}, forward": (partial(layer, x), True) for name, layer in layers().items()}
+
+
+def training_step(bench, layer):
+    x, dy = bench.normal(1, 64).requires_grad_(), bench.normal(1, 64)
+    return lambda: layer(x).backward(dy)
+
+
+TABLES = [array_calls, layer_calls]
 
 
 def borrow_and_give(x):
@@ -60,3 +75,8 @@ def run(bench):
     calls = {name: row for table in TABLES for name, row in table(bench).items()}
     with torch.no_grad():
         compare(bench, calls, partial(torch.nn.Linear(64, 64), bench.normal(1, 64)))
+    steps = {
+        f"{name}, forward and backward": (training_step(bench, layer), True)
+        for name, layer in layers().items()
+    }
+    compare(bench, steps, training_step(bench, torch.nn.Linear(64, 64)))

@@ -1,0 +1,76 @@
+"""A layer's later calls reuse the checks of its first, and must refuse and compute just the same."""
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+
+import nmsparse.torch as nmt
+from nmsparse.torch import _ks_ops, _planned
+from tests.torch.test_ks_linear import seed  # noqa: F401
+
+VIEWS = {
+    "plain": lambda t: t[:, :, :16].contiguous(),
+    "one vector": lambda t: t[1, 2, 5:21],
+    "strided": lambda t: t[:, :, ::2],
+    "no single stride": lambda t: t[:, :, :16].transpose(0, 1),
+    "broadcast": lambda t: t[0, 0, :16].expand(3, 16),
+    "negated": lambda t: t[:, :, :16].contiguous()._neg_view(),
+    "empty": lambda t: t[:0, :, :16],
+}
+
+
+@pytest.fixture(params=[nmt.MonarchLinear, nmt.PackedLinear])
+def layer(request):
+    return request.param(16, 16).requires_grad_(False)
+
+
+def test_later_calls_see_new_inputs_and_new_weights(layer):
+    weight = next(p for p in layer.parameters() if p is not layer.bias)
+    for view in VIEWS.values():
+        for _ in range(3):
+            x = view(torch.randn(2, 3, 32))
+            weight.data.neg_()
+            assert_close(layer(x), x @ layer.to_dense().T + layer.bias)
+        weight.data = weight.data.flip(0).mT.contiguous().mT
+        assert_close(layer(x), x @ layer.to_dense().T + layer.bias)
+
+
+def test_a_plan_keeps_no_weight_alive_and_notices_a_freed_one(layer):
+    weight, x = next(p for p in layer.parameters() if p is not layer.bias), torch.randn(16)
+    layer(x)
+    storage = StorageWeakRef(weight.untyped_storage())
+    weight.data = weight.data.clone()
+    assert storage.expired()
+    layer(x)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="freed"):
+        layer(x)
+
+
+def test_later_calls_still_refuse_what_has_no_memory_or_another_layout(layer):
+    x = torch.randn(4, 16)
+    shrunk, freed = torch.randn(5, 16)[1:], x.clone()
+    shrunk.untyped_storage().resize_(x.nbytes)
+    freed.untyped_storage().resize_(0)
+    layer(x)
+    for bad in shrunk, freed, x.to_sparse(), torch._efficientzerotensor(4, 16), x.int():
+        with pytest.raises(TypeError, match=r"plain memory|dtype"):
+            layer(bad)
+
+
+def test_few_plans_are_kept(monkeypatch):
+    monkeypatch.setattr(_planned, "MAX_PLANS", 4)
+    layer = nmt.MonarchLinear(16, 16)
+    for batch in range(1, 10):
+        layer(torch.ones(batch, 1, 1, 16))
+    assert 1 <= len(_ks_ops.ks_matmul.multiply._plans) <= 4
+
+
+def test_a_parametrised_factor_is_used():
+    layer, x = nmt.MonarchLinear(16, 16, bias=False), torch.randn(16)
+    expected = layer(x)
+    parametrize.register_parametrization(layer.factors, "0", torch.nn.Threshold(9, 0))
+    assert expected.all()
+    assert not layer(x).any()
