@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from tests.benchmarks import calls, kronecker, masks, packed, tiles
+from tests.benchmarks import calls, generate, kronecker, masks, packed, tiles
 from tests.benchmarks.harness import Bench
 
 SUITES = {
@@ -13,6 +13,8 @@ SUITES = {
     "packed": packed.run,
     "packed-batches": packed.run_batches,
     "calls": calls.run,
+    "generate": generate.run_llama,
+    "generate-smollm": generate.run_smollm,
     "gpu-masks": masks.run_gpu,
     "gpu-kronecker": kronecker.run_gpu,
     "gpu-sample": partial(kronecker.run_grid, sample=True),
