@@ -7,7 +7,7 @@ with needs_extra("torch", "nmsparse.torch"):
     from ._packed_linear import PackedLinear
     from ._sparse_linear import TransposableSparseLinear
     from ._swap import SwapReport, swap_linear_layers
-    from ._training import advance, parameter_groups, warm_start
+    from ._training import advance, parameter_groups, prune_gradually, warm_start
 
 __all__ = [
     "KSLinear",
@@ -17,6 +17,7 @@ __all__ = [
     "TransposableSparseLinear",
     "advance",
     "parameter_groups",
+    "prune_gradually",
     "swap_linear_layers",
     "warm_start",
 ]

@@ -9,7 +9,6 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-
 is_autocast_on = torch._C._is_any_autocast_enabled
 
 

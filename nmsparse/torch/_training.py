@@ -1,4 +1,4 @@
-"""What a training loop calls: learning rates, the warm start, and the step that moves schedules on."""
+"""What a training loop calls: learning rates, schedules, and the step that moves those on."""
 
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._checks import check_integer
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
+from ._mask import Descent
 from ._reminder import release, watch
 from .dense import check_model
 from .layer import StructuredLinear
@@ -42,9 +43,7 @@ def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"
     The layer then computes α·structured(x) + (1 − α)·dense(x), and the dense weight starts as the factors'
     product. Call this before making the optimiser. Each :func:`advance` raises α, from 0 to 1 in ``steps``.
     """
-    steps = check_integer("steps", steps)
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, got {steps}")
+    steps = _check_count("steps", steps)
     if ramp not in RAMPS:
         raise ValueError(f"ramp must be one of {', '.join(map(repr, RAMPS))}, got {ramp!r}")
     layers = [layer for layer in _ks_layers(model) if any(w.requires_grad for w in layer.factors)]
@@ -59,8 +58,42 @@ def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"
         watch(layer)
 
 
+def prune_gradually(model: nn.Module, n: int, steps: int) -> None:
+    """Lower every fixed mask to n of every m, in equal stages over ``steps`` calls of :func:`advance`.
+
+    Each stage keeps the largest weights within the mask before it. Masks with ``refresh_every``, packed
+    layers, and masks that already keep n or fewer are left alone.
+
+    Examples
+    --------
+    >>> from nmsparse.torch import TransposableSparseLinear
+    >>> layer = TransposableSparseLinear(16, 16, n=16, m=16)
+    >>> prune_gradually(layer, 8, steps=4)
+    >>> _ = advance(layer, torch.optim.SGD(layer.parameters()))
+    >>> layer.mask.n
+    14
+    """
+    check_model(model)
+    n, steps = _check_count("n", n), _check_count("steps", steps)
+    layers = [layer for layer in model.modules() if isinstance(layer, StructuredLinear)]
+    chosen = [
+        (layer, mask)
+        for layer in layers
+        for mask, _ in layer.masked_parameters()
+        if mask.refresh_every is None and mask.n > n
+    ]
+    if not chosen:
+        raise ValueError(
+            f"model has no fixed mask that keeps more than n={n}; start from TransposableSparseLinear layers "
+            "such as n=16, m=16, without refresh_every"
+        )
+    for layer, mask in chosen:
+        mask.descent = Descent(0, steps, mask.n, n)
+        watch(layer)
+
+
 def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
-    """Count one training step: move warm starts on, and refresh the masks that are due.
+    """Count one training step: move warm starts on, and refresh or narrow the masks that are due.
 
     Call it after each ``optimizer.step()``. It returns True when a warm start has just ended, and its dense
     weights and their optimiser state are freed. Under ``DistributedDataParallel``, pass the wrapper.
@@ -97,6 +130,13 @@ def _renew(wrapper: DistributedDataParallel) -> None:
     hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
+
+
+def _check_count(name: str, value: Any) -> int:
+    count = check_integer(name, value)
+    if count < 1:
+        raise ValueError(f"{name} must be at least 1, got {count}")
+    return count
 
 
 def _ks_layers(model: nn.Module) -> list[KSLinear]:

@@ -12,7 +12,7 @@ import nmsparse.torch as nmt
 import nmsparse.transformers  # noqa: F401
 
 N, M = 8, 16
-PROMPT, NEW_TOKENS, ROUNDS = 16, 16, 3
+PROMPT, NEW_TOKENS = 16, 16
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 # The shapes of TinyLlama, which has 1.1B weights.
 LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
@@ -49,9 +49,9 @@ def seconds_to_generate(model, tokens):
     return time.perf_counter() - start
 
 
-def compare(bench, name, dense):
+def compare(bench, name, dense, rounds):
     """Packed bfloat16 over the faster dense model, in speed, and over dense bfloat16, in bytes."""
-    tokens, rounds = (2, 1) if bench.tiny else (NEW_TOKENS, ROUNDS)
+    tokens, rounds = (2, 1) if bench.tiny else (NEW_TOKENS, rounds)
     with tempfile.TemporaryDirectory() as folder:
         models = {"packed": packed_copy(dense.eval(), folder), "bfloat16": dense}
         with torch.device("meta"):
@@ -75,7 +75,7 @@ def compare(bench, name, dense):
 
 
 def run_llama(bench):
-    speed, size = compare(bench, "Llama 1.1B", random_llama(TINY if bench.tiny else LLAMA))
+    speed, size = compare(bench, "Llama 1.1B", random_llama(TINY if bench.tiny else LLAMA), rounds=3)
     bench.target("generate, Llama 1.1B: packed over the faster dense", speed, at_least=1.3)
     bench.target("generate, Llama 1.1B: bytes over bfloat16's", size, at_most=0.7)
 
@@ -86,5 +86,5 @@ def run_smollm(bench):
         if bench.tiny
         else AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
     )
-    speed, _ = compare(bench, "SmolLM2-135M", model)
+    speed, _ = compare(bench, "SmolLM2-135M", model, rounds=7)
     bench.target("generate, SmolLM2-135M: packed over the faster dense", speed, at_least=1)

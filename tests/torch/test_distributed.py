@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import nmsparse as nm
 import nmsparse.torch as nmt
+from tests.tiny_models import kept_per_group
 from tests.torch.ranks import run_on_two_ranks
 from tests.torch.test_training import RAMP_STEPS, STEPS, make_model, make_optimizer, start_training, take_step
 
@@ -80,7 +81,7 @@ def shards_that_cut_blocks(rank, folder):
     with torch.device("meta"):
         model = torch.nn.Sequential(
             nmt.TransposableSparseLinear(8, 12, refresh_every=1),
-            nmt.TransposableSparseLinear(12, 12),
+            nmt.TransposableSparseLinear(12, 12, n=3),
             nmt.PackedLinear(12, 6),
         )
     fully_shard(model).to_empty(device="cpu")
@@ -88,6 +89,7 @@ def shards_that_cut_blocks(rank, folder):
         layer.reset_parameters()
     with torch.no_grad():
         model[0].unmasked.to_local().normal_()
+    nmt.prune_gradually(model, 2, steps=1)
     nmt.advance(model, make_optimizer(model))
     with pytest.raises(RuntimeError, match="this layer is sharded"):
         model[0].weight.sum()
@@ -116,5 +118,6 @@ def test_two_processes_train_like_one(tmp_path):
     state = first.pop("shards_that_cut_blocks")
     assert torch.equal(state["0.mask.keep"], nm.transposable_mask(state["0.unmasked"], 2, 4))
     assert torch.equal(state["1.mask.keep"], state["1.unmasked"] != 0)
+    assert kept_per_group(state["1.unmasked"], 4) == ({2}, {2})
     assert nm.NMMatrix(state["2.values"], state["2.bitmap"], (6, 12), 2, 4).to_dense().count_nonzero() >= 30
     assert_close(first, {case.__name__: model.state_dict() for case in TRAININGS}, atol=1e-4, rtol=0)

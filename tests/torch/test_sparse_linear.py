@@ -88,6 +88,49 @@ def test_masked_blocks_of_a_ks_layer_stay_transposable(refresh_every):
     assert torch.equal(layer.masks[0].keep, before.masks[0].keep) == (refresh_every is None)
 
 
+def test_gradual_pruning_keeps_the_best_mask_within_the_last():
+    layer = nmt.TransposableSparseLinear(16, 16, n=16, m=16)
+    nmt.prune_gradually(layer, 8, steps=5)
+    optimizer = torch.optim.SGD(layer.parameters())
+    for n in 15, 13, 12, 10, 8, 8:
+        layer.unmasked.detach().normal_()
+        before, weight = layer.mask.keep.clone(), layer.unmasked.detach().clone()
+        nmt.advance(layer, optimizer)
+        assert kept_per_group(layer.mask.keep, 16) == ({n}, {n})
+        assert torch.equal(layer.mask.keep, nm.transposable_mask(weight, n, 16, within=before))
+        assert torch.equal(layer.weight, weight * layer.mask.keep)
+    assert nmt.PackedLinear.from_masked(layer).values.shape == (16, 8)
+
+
+@pytest.mark.parametrize("stop", [1, 4, 5])
+def test_gradual_pruning_resumes_from_the_state_dict_alone(stop):
+    def make():
+        return nn.Sequential(
+            nmt.TransposableSparseLinear(8, 8, n=4), nmt.KSLinear([(2, 4, 4, 1)], sparsity=(3, 4))
+        )
+
+    model, resumed = make(), make()
+    nmt.prune_gradually(model, 1, steps=4)
+    for step in range(6):
+        if step == stop:
+            resumed.load_state_dict(model.state_dict())
+        for each in [model, resumed] if step >= stop else [model]:
+            nmt.advance(each, torch.optim.SGD(each.parameters()))
+    assert_close(resumed.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert (resumed[0].mask.n, resumed[1].masks[0].n) == (1, 1)
+    with pytest.raises(ValueError, match="no schedule for a fixed mask"):
+        make().load_state_dict(model.state_dict() | {"0.mask.descent": torch.tensor([0, 0, 4, 1])})
+
+
+def test_gradual_pruning_narrows_a_mask_that_holds_no_full_one():
+    layer = nmt.TransposableSparseLinear(4, 4)
+    keep = torch.tensor([[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 0, 0]]).bool()
+    layer.load_state_dict({"unmasked": torch.eye(4) + 1, "mask.keep": keep}, strict=False)
+    nmt.prune_gradually(layer, 1, steps=1)
+    nmt.advance(layer, torch.optim.SGD(layer.parameters()))
+    assert torch.equal(layer.mask.keep, torch.eye(4).bool() & keep)
+
+
 def test_a_checkpoint_of_another_pattern_is_refused():
     state = nmt.TransposableSparseLinear(32, 32, n=8, m=16).state_dict()
     with pytest.raises(ValueError, match=r"mask\.keep .* no transposable 2:4 mask"):
@@ -100,6 +143,12 @@ def test_a_checkpoint_of_another_pattern_is_refused():
         (lambda: nmt.TransposableSparseLinear(6, 8), "8×6 weight .* m=4"),
         (lambda: nmt.TransposableSparseLinear(8, 8, n=4, m=2), "n=4, m=2"),
         (lambda: nmt.TransposableSparseLinear(8, 8, refresh_every=0), "at least 1"),
+        (lambda: nmt.prune_gradually(nmt.TransposableSparseLinear(8, 8), 0, 5), "n must be at least 1"),
+        (lambda: nmt.prune_gradually(nmt.TransposableSparseLinear(8, 8), 2, 5), "no fixed mask"),
+        (
+            lambda: nmt.prune_gradually(nmt.TransposableSparseLinear(8, 8, refresh_every=2), 1, 5),
+            "no fixed mask",
+        ),
         (lambda: nmt.TransposableSparseLinear(8, 8)(torch.ones(2, 4)), r"\(\.\.\., 8\)"),
     ],
 )

@@ -4,12 +4,15 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import nmsparse.torch as nmt
 from nmsparse.transformers import AdvanceCallback
 from tests.tiny_models import make_model
 from tests.torch.ranks import run_on_two_ranks
+from tests.transformers.test_pretrained import kinds, load, make_mixed, take_step
 
 RAMP_STEPS, STEPS = 3, 5
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(64 * 3).remainder(61).view(24, 8)]
@@ -21,7 +24,9 @@ def make_trainer(folder, own_optimizer=False, callbacks=(AdvanceCallback,), **op
     nmt.swap_linear_layers(
         model, partial(nmt.TransposableSparseLinear.from_dense, refresh_every=2), include="up_proj"
     )
+    nmt.swap_linear_layers(model, partial(nmt.TransposableSparseLinear.from_dense, n=4), include="down_proj")
     nmt.swap_linear_layers(model, nmt.PackedLinear.from_dense)
+    nmt.prune_gradually(model, 2, STEPS - 1)
     nmt.warm_start(model, RAMP_STEPS)
     optimizer = torch.optim.AdamW(nmt.parameter_groups(model, 0.01)) if own_optimizer else None
     defaults = {
@@ -75,7 +80,7 @@ def test_training_resumes_to_the_same_bits_in_the_ramp_and_after_it(tmp_path, ow
 def test_without_the_callback_there_is_one_warning(tmp_path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         trained(make_trainer(tmp_path, callbacks=[]))
-    assert sum("schedule of 3 layers has not moved" in str(each.message) for each in caught) == 1
+    assert sum("schedule of 4 layers has not moved" in str(each.message) for each in caught) == 1
 
 
 def train_one_rank(rank, folder):
@@ -86,6 +91,25 @@ def train_one_rank(rank, folder):
     trainer.accelerator.free_memory()
     with pytest.raises(ValueError, match="unset ddp_static_graph"):
         make_trainer(folder, ddp_static_graph=True, **options).train()
+
+
+def shard_one_rank(rank, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "first").double().float()
+    for part in *model.transformer.h, model:
+        fully_shard(part)
+    take_step(model)
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    model.save_pretrained(folder / "second", is_main_process=rank == 0, state_dict=state)
+
+
+def test_a_reloaded_model_trains_under_fsdp2_and_is_saved_again(tmp_path):
+    make_mixed("gpt2")[0].save_pretrained(tmp_path / "first")
+    expected = load(tmp_path / "first")
+    take_step(expected)
+    run_on_two_ranks(shard_one_rank, tmp_path)
+    found = load(tmp_path / "second")
+    assert kinds(found) == kinds(expected)
+    assert_close(dict(found.state_dict()), dict(expected.state_dict()), atol=1e-4, rtol=0)
 
 
 def test_two_processes_train_like_one_with_no_wrapping_by_hand(tmp_path):
