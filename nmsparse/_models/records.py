@@ -106,7 +106,8 @@ def _table(
         return [wanted.get(name.strip().casefold(), name) for name in names]
 
     delimiter = next((each for each in delimiters if set(columns(each)) & set(fields)), delimiters[0])
-    names, rows = columns(delimiter), csv.reader(lines, delimiter=delimiter, strict=True)
+    names, is_spaced = columns(delimiter), f"{delimiter} " in header
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     try:
         filled = (row for row in rows if row == [""] or any(cell.strip() for cell in row))

@@ -111,6 +111,14 @@ def test_every_format_gives_the_same_documents(tmp_path, name):
     assert read(tmp_path / name) == "".join(document + "\n" for document in DOCUMENTS)
 
 
+@pytest.mark.parametrize(
+    ("table", "expected"), [('id, text\n1, "a, b"', "a, b\n"), ("id,text\n1, a", " a\n")]
+)
+def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too(tmp_path, table, expected):
+    (tmp_path / "a.csv").write_text(table)
+    assert read(tmp_path / "a.csv") == expected
+
+
 def chat_tokenizer():
     tokenizer = make_tokenizer()
     tokenizer.chat_template = (
