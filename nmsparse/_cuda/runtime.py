@@ -100,12 +100,17 @@ def launch(
     CUDA checks no argument. A pointer is an array or None; anything else is a NumPy scalar of exactly
     the parameter's type, structured for a struct.
     """
-    function = _load(kernel, _cupy().cuda.runtime.getDevice())
+    function = load(kernel)
     # CuPy takes a struct as an array of one element, and not every version turns None into a null pointer.
     values = tuple(
         [np.asarray(arg) if type(arg) is np.void else _NULL if arg is None else arg for arg in args]
     )
     function(grid if isinstance(grid, tuple) else (grid,), (threads,), values, shared_mem=shared)
+
+
+def load(kernel: Kernel) -> Any:
+    """Return a kernel's function on the current device, compiled or from CuPy's disk cache."""
+    return _load(kernel, _cupy().cuda.runtime.getDevice())
 
 
 def limits() -> Limits:

@@ -79,6 +79,8 @@ def all_cases() -> Iterator[Case]:
     yield Case("factorize", "Monarch 64→32 float64", 1e-10, _factorize_error)
     for method in "magnitude", "wanda", "sparsegpt", "alps":
         yield Case("prune_layer", f"{method} 8:16 float64", 1e-4, partial(_pruning_error, method))
+    large = partial(_ks_error, [(1, 640, 640, 3)], FLOAT16, False, False, batch=1024)  # CUDA takes cuBLAS.
+    yield Case("ks_matmul", "(1,640,640,3) float16", ROUNDING[FLOAT16], large)
 
 
 def _random(shape: Sequence[int], dtype: np.dtype, seed: int = 0) -> np.ndarray:
@@ -133,11 +135,17 @@ def _pattern_error(w: np.ndarray, n: int, m: int, put: Move, get: Move) -> float
 
 
 def _ks_error(
-    patterns: Patterns, dtype: np.dtype, batch_last: bool, gradients: bool, put: Move, get: Move
+    patterns: Patterns,
+    dtype: np.dtype,
+    batch_last: bool,
+    gradients: bool,
+    put: Move,
+    get: Move,
+    batch: int = BATCH,
 ) -> float:
     factors = [_random(pattern, dtype) for pattern in patterns]
     chain = nm.KSChain(map(put, factors))
-    dy, x = (_random((size, BATCH) if batch_last else (BATCH, size), dtype, size) for size in chain.shape)
+    dy, x = (_random((size, batch) if batch_last else (batch, size), dtype, size) for size in chain.shape)
     inputs = [x]
     for w in reversed(factors):
         inputs.append(reference.ks_matmul(inputs[-1], w, batch_last=batch_last))

@@ -3,7 +3,17 @@
 import argparse
 from functools import partial
 
-from tests.benchmarks import calls, generate, kronecker, masks, packed, tiles
+from tests.benchmarks import (
+    calls,
+    generate,
+    gpu_calls,
+    gpu_models,
+    gpu_packed,
+    kronecker,
+    masks,
+    packed,
+    tiles,
+)
 from tests.benchmarks.harness import Bench
 
 SUITES = {
@@ -17,13 +27,17 @@ SUITES = {
     "generate-smollm": generate.run_smollm,
     "gpu-masks": masks.run_gpu,
     "gpu-kronecker": kronecker.run_gpu,
+    "gpu-packed": gpu_packed.run,
+    "gpu-sparse-linear": gpu_models.run_sparse_linear,
+    "gpu-calls": gpu_calls.run,
+    "gpu-prune": gpu_models.run_prune,
     "gpu-sample": partial(kronecker.run_grid, sample=True),
     "gpu-grid": partial(kronecker.run_grid, sample=False),
     "gpu-tiles": tiles.run,
 }
 DEFAULTS = {
     "cpu": ["masks", "quality", "kronecker", "packed"],
-    "cuda": ["gpu-masks", "gpu-kronecker", "gpu-sample"],
+    "cuda": ["gpu-masks", "gpu-kronecker", "gpu-packed", "gpu-sample"],
 }
 CPU_ONLY = ("masks", "kronecker", "packed", "packed-batches")
 

@@ -19,6 +19,15 @@ ROUNDS = 3
 CPU_TURN, GPU_TURN = 0.12, 0.02  # seconds
 
 
+class DeviceSeconds(float):
+    """A call's time on a GPU, which brings along the wall time of the whole call."""
+
+    def __new__(cls, seconds, whole_call):
+        self = super().__new__(cls, seconds)
+        self.whole_call = whole_call
+        return self
+
+
 class Bench:
     """Times calls on one device, prints a row for each result, and saves all rows after each."""
 
@@ -60,7 +69,11 @@ class Bench:
             times[name].append(timer(call))
             while time.perf_counter() < end:
                 times[name].append(timer(call))
-        return {name: statistics.median(each) for name, each in times.items()}
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        if whole_call or not self.on_gpu:
+            return medians
+        whole = self.compare(calls, whole_call=True)
+        return {name: DeviceSeconds(medians[name], whole[name]) for name in calls}
 
     def seconds(self, call):
         return self.compare({"call": call})["call"]
@@ -75,7 +88,9 @@ class Bench:
 
     def _device_seconds(self, call):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._flush.zero_()  # Empties the L2 cache, and keeps the GPU busy while Python queues the call.
+        # This empties the L2 cache, and keeps the GPU busy while Python queues the call. It only reads:
+        # the call would have to write back the lines that a fill left behind.
+        self._flush.sum()
         start.record()
         call()
         stop.record()
@@ -84,7 +99,7 @@ class Bench:
 
     @functools.cached_property
     def _flush(self):
-        return torch.empty(2 << 30, dtype=torch.uint8, device=self.device)
+        return torch.zeros(512 << 20, device=self.device)
 
     @functools.cached_property
     def bandwidth(self):
@@ -122,7 +137,10 @@ class Bench:
         self.path.write_text(json.dumps({**self.machine, "rows": self.rows}, indent=1), encoding="utf-8")
 
     def report_times(self, group, name, seconds, **figures):
-        self.report(group, name, **{f"{key}_ms": value * 1e3 for key, value in seconds.items()}, **figures)
+        whole = {
+            f"{key}_whole_call": t.whole_call for key, t in seconds.items() if isinstance(t, DeviceSeconds)
+        }
+        self.report(group, name, **{f"{key}_ms": t * 1e3 for key, t in (seconds | whole).items()}, **figures)
 
     def target(self, name, value, at_least=-np.inf, at_most=np.inf):
         """Record a figure beside its target. A miss is reported, and is no failure of the run."""

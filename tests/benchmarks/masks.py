@@ -75,7 +75,9 @@ def time_solvers(bench, w):
         calls["nm_mask"] = partial(nm.nm_mask, bench.ours(w), n, m, check_finite=not bench.on_gpu), 1
         calls |= checked_peers(bench, w, n, m)
         measured = bench.compare({name: call for name, (call, _) in calls.items()})
-        times[m] = {name: measured[name] / share for name, (_, share) in calls.items()}
+        times[m] = measured | {
+            name: measured[name] / share for name, (_, share) in calls.items() if share < 1
+        }
         row = times[m] | {"floor": bench.floor(w.nbytes + w.numel())}
         bench.report_times("masks", f"{n}:{m} {len(w)}x{len(w)} {name_of(w.dtype)}", row)
     return times
@@ -169,19 +171,33 @@ def run_cpu(bench):
         measure_start_and_size(bench, size)
 
 
+def time_two_of_four(bench, w):
+    """Beside PyTorch's greedy kernel for 4×4 blocks, which also compresses w and its transpose."""
+    calls, figures = {"exact": checked_call(bench, w, 2, 4, "exact")}, {}
+    greedy = partial(torch._sparse_semi_structured_tile, w, "largest_abs_values_greedy", use_cutlass=False)
+    try:
+        greedy()
+        calls["torch_greedy"] = greedy
+    except RuntimeError as error:  # Only some builds and cards have it.
+        figures["torch_greedy_skipped"] = str(error)[:100]
+    times = bench.compare(calls)
+    bench.report_times("masks", f"2:4 {len(w)}x{len(w)} {name_of(w.dtype)}", times, **figures)
+    return times["exact"]
+
+
 def run_gpu(bench):
     size = 64 if bench.tiny else 8192
     w = bench.normal(size, size)
     times = time_solvers(bench, w)
-    bench.target("exact 8:16, ms", times[16]["exact"] * 1e3, at_most=2)
-    bench.target("TSENOR 8:16, ms", times[16]["tsenor"] * 1e3, at_most=12)
+    bench.target("exact 8:16, ms", times[16]["exact"] * 1e3, at_most=1.5)
+    bench.target("TSENOR 8:16, ms", times[16]["tsenor"] * 1e3, at_most=6)
     small = partial(checked_call(bench, w[:512, :512].contiguous(), 8, 16, "exact"), check_finite=True)
     bench.target(
         "exact 8:16 512x512, whole call, ms",
         bench.compare({0: small}, whole_call=True)[0] * 1e3,
         at_most=0.15,
     )
-    half = bench.seconds(checked_call(bench, w.bfloat16(), 2, 4, "exact"))
+    half = time_two_of_four(bench, w.bfloat16())
     bench.target("exact 2:4 bfloat16 / copy", half / bench.floor(3 * w.numel()), at_most=2)
     time_ties(bench, w)
 

@@ -1,14 +1,33 @@
-"""A sweep of the CUDA forward kernel's tiles around the rule's choice, for tuning ``ks_tiling.py``."""
+"""A sweep of the CUDA launchers' choices around what their rules pick: tiles, and close calls of routes."""
 
+import contextlib
 from functools import partial
+from unittest import mock
 
+import pytest
 import torch
 
+import nmsparse as nm
 from nmsparse import _arrays
-from nmsparse._cuda.ks import ks_forward, ks_tiling
+from nmsparse._cuda.ks import ks_cublas, ks_forward, ks_monarch, ks_tiling
+from nmsparse._cuda.packed import product
+from tests import emulator
+from tests.benchmarks import gpu_packed
 from tests.benchmarks.kronecker import MONARCH, PAPER_BATCH, assert_close, by_einsum, operands
 
 PATTERNS = [*MONARCH, (4, 128, 128, 4), (1, 768, 192, 2)]
+# Where the model puts cuBLAS and our kernel within a third of each other.
+CLOSE_CALLS = {
+    torch.bfloat16: [
+        (8, 128, 128, 1),
+        (1, 256, 256, 16),
+        (1, 192, 768, 16),
+        (1, 384, 384, 8),
+        (1, 1024, 1024, 2),
+    ],
+    torch.float32: [(32, 64, 64, 1), (8, 128, 128, 1), (1, 768, 768, 3), (1, 1024, 1024, 8)],
+}
+CLOSE_BATCHES = 32, 64, 96, 128, 256  # of a packed product
 
 
 def neighbours(tiling):
@@ -24,18 +43,18 @@ def neighbours(tiling):
 
 def multiply(x, w, tiling):
     with _arrays.borrow(x=x, w=w) as call:
-        y = call.xp.empty((len(x), w.numel() // w.shape[2]), call.arrays[0].dtype)
+        y = call.empty((len(x), w.numel() // w.shape[2]), call.arrays[0].dtype)
         ks_forward.multiply(*call.arrays, y, tiling)
         return call.give(y)
 
 
-def run(bench):
+def sweep_tiles(bench):
     for pattern in [(1, 32, 32, 1)] if bench.tiny else PATTERNS:
         _, b, c, d = pattern
         x, (w,) = operands(bench, [pattern], 8 if bench.tiny else PAPER_BATCH, torch.bfloat16)
         dtype, expected, calls = _arrays.bfloat16(), by_einsum(x, w), {}
         first = next(ks_tiling.forward(dtype, b, c, ks_tiling.tile_strands(dtype, d, batch_inner=False)))
-        for tiling in [None, *neighbours(first)][: 3 if bench.tiny else None]:
+        for tiling in [None, *neighbours(first)][: 2 if bench.tiny else None]:
             try:
                 y = multiply(x, w, tiling)
             except ValueError as error:  # It does not fit the card.
@@ -47,3 +66,50 @@ def run(bench):
         for tiling, seconds in times.items():
             name = f"{pattern} {tiling or 'the rule'}"
             bench.report_times("tiles", name, {"ours": seconds}, speedup=times[None] / seconds)
+
+
+def compare_routes(bench, name, call, module, setting, choices):
+    """Time ``call`` as it is, and with each of the named ``choices`` in place of a module's ``setting``."""
+
+    def with_choice(value):
+        with mock.patch.object(module, setting, value):
+            return call()
+
+    calls = {"rule": call} | {choice: partial(with_choice, value) for choice, value in choices.items()}
+    for choice in choices:
+        assert_close(calls[choice](), call())
+    bench.report_times("routes", name, bench.compare(calls))
+
+
+def sweep_routes(bench):
+    batch = 8 if bench.tiny else PAPER_BATCH
+    x, factors = operands(
+        bench, nm.monarch_patterns(256, 256) if bench.tiny else MONARCH, batch, torch.bfloat16
+    )
+    unfused = {"unfused": lambda *arrays: False}
+    compare_routes(
+        bench, "Monarch", partial(nm.KSChain(factors).apply, x), ks_monarch, "try_multiply", unfused
+    )
+
+    either = {"tiles": lambda *arrays: False, "cublas": lambda *arrays: True}
+    for dtype, patterns in ({torch.bfloat16: [(1, 32, 32, 1)]} if bench.tiny else CLOSE_CALLS).items():
+        for pattern in patterns:
+            x, (w,) = operands(bench, [pattern], batch, dtype)
+            compare_routes(
+                bench, f"{pattern} {dtype}", partial(nm.ks_matmul, x, w), ks_cublas, "suits", either
+            )
+
+    w, _, p = gpu_packed.pruned(bench, 8, 16)
+    for batch in [1] if bench.tiny else CLOSE_BATCHES:
+        call = partial(nm.nm_matmul, bench.normal(batch, len(w), dtype=w.dtype), p)
+        choices = {"few_vectors": batch, "panels": 0}
+        compare_routes(bench, f"packed 8:16, batch {batch}", call, product, "MAX_FEW_VECTORS", choices)
+
+
+def run(bench):
+    """With no GPU, the sweep is rehearsed in the emulator."""
+    with contextlib.ExitStack() as stack:
+        if not bench.on_gpu:
+            emulator.install(stack.enter_context(pytest.MonkeyPatch.context()))
+        sweep_routes(bench)
+        sweep_tiles(bench)

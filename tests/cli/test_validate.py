@@ -30,7 +30,7 @@ def test_the_cases_reach_every_cuda_kernel():
     files = {
         path.name for path in resources.files("nmsparse.kernels_cu").iterdir() if path.name.endswith(".cu")
     }
-    assert {launch.kernel.file for launch in sass.launches(run_all)} == files
+    assert {launch.kernel.file for launch in sass.launches(run_all)} == files | {sass.CUBLAS.file}
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,11 @@ import math
 import re
 import statistics
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
+from nmsparse._cuda.ks import ks_cublas
 from nmsparse._cuda.runtime import WARP, ceil_div
 from tests.benchmarks.kronecker import PAPER_BATCH as BATCH
 from tests.benchmarks.kronecker import paper_grid
@@ -114,8 +116,14 @@ def shared_bytes(opcode, itemsize):
     return width / 2 if paired else width
 
 
+def own_launch(case, backward=False):
+    """The first launch of our own kernels, also where the rule picks cuBLAS."""
+    with mock.patch.object(ks_cublas, "suits", return_value=False):
+        return case.launches(backward)[0]
+
+
 def predict(case, backward=False):
-    launch, itemsize = case.launches(backward)[0], case.dtype.itemsize
+    launch, itemsize = own_launch(case, backward), case.dtype.itemsize
     code = sass.machine_code(launch.kernel, "sm_90")
     trips, l2_bytes = work(launch, case.patterns, case.batch, itemsize)
     counts = {op: n * launch.threads / WARP for op, n in executed(code, trips).items()}
@@ -162,8 +170,9 @@ def print_table():
         "Of copy",
     ]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    sass.machine_codes([own_launch(*row).kernel for row in TABLE], "sm_90")
     for each, backward in TABLE:
-        p, launch = predict(each, backward), each.launches(backward)[0]
+        p, launch = predict(each, backward), own_launch(each, backward)
         notes = (
             [str(each.dtype)] * (each.dtype != BF16)
             + ["batch-last"] * each.batch_last
@@ -180,12 +189,19 @@ def print_table():
 
 
 def print_grid(dtype):
+    """Where the rule picks cuBLAS, our permutations are taken to run like our other kernels."""
     cases = [case(pattern, dtype, BATCH) for pattern in paper_grid()]
+    sass.machine_codes([own_launch(each).kernel for each in cases], "sm_90")
+    routed = {each for each in cases if sass.CUBLAS in [launch.kernel for launch in each.launches()]}
     predictions = [predict(each) for each in cases]
     spills = sum(p.code.local_bytes > 0 for p in predictions)
-    print(f"{dtype}: {len(cases)} patterns, {spills} with local memory")
+    print(f"{dtype}: {len(cases)} patterns, {spills} with local memory, {len(routed)} by cuBLAS")
+    ours = [
+        bmm_seconds(each, 1) if each in routed else p.seconds
+        for each, p in zip(cases, predictions, strict=True)
+    ]
     for speed in (1.0, 0.75, 0.5):
-        ratios = [bmm_seconds(each, speed) / p.seconds for each, p in zip(cases, predictions, strict=True)]
+        ratios = [bmm_seconds(each, speed) / seconds for each, seconds in zip(cases, ours, strict=True)]
         quartiles = ", ".join(f"{q:.2f}×" for q in statistics.quantiles(ratios))
         print(f"quartiles against bmm with permutations at {speed:.0%} of copy speed: {quartiles}")
 

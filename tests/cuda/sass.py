@@ -18,6 +18,7 @@ from tests.emulator import cublas_twin
 ARCHITECTURES = ("sm_80", "sm_90")
 H100 = partial_sums.CARD
 CUBLAS = runtime.Kernel("cuBLAS", "cublas")  # stands for its product among the launches
+MAP_NORESERVE = 0x4000  # Python names it from 3.13 on
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]*)(.*?);", re.MULTILINE)
@@ -69,7 +70,7 @@ class Launch(NamedTuple):
 def hollow(shape, dtype):
     """Return a contiguous, aligned array that takes no memory until it is written."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE))
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE | MAP_NORESERVE))
 
 
 def launches(call, limits=H100):

@@ -1,0 +1,112 @@
+"""The GPU script and its steps, rehearsed on the CPU and in the emulator. Nothing here asserts a speed."""
+
+import json
+import os
+import re
+import sys
+import zipfile
+
+import pytest
+
+from nmsparse._cuda import runtime
+from tests.benchmarks import gpu, gpu_kernels
+from tests.benchmarks.__main__ import SUITES, main
+from tests.benchmarks.harness import Bench
+from tests.cuda import sass
+
+
+def rows_of(suite, folder):
+    main([suite, "--tiny", f"--json={folder / 'rows.json'}"])
+    return json.loads((folder / "rows.json").read_text())["rows"]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("suite", ["gpu-packed", "gpu-sparse-linear"])
+def test_a_suite_saves_its_targets(emulated, suite, tmp_path):
+    assert any(row.get("measured", 0) > 0 for row in rows_of(suite, tmp_path))
+
+
+def test_the_hosts_share_is_timed_with_no_driver(tmp_path):
+    assert sum(row.get("measured", 0) > 0 for row in rows_of("gpu-calls", tmp_path)) == 6
+
+
+def test_the_calibrated_prune_needs_no_download(tmp_path):
+    (row,) = rows_of("gpu-prune", tmp_path)
+    assert min(row["seconds"], row["peak_host_GB"]) > 0
+
+
+@pytest.mark.emulated
+def test_the_sweep_times_each_choice(tmp_path):
+    rows = rows_of("gpu-tiles", tmp_path)
+    timed = {key for row in rows for key in row}
+    assert {"unfused_ms", "tiles_ms", "cublas_ms", "few_vectors_ms", "panels_ms"} <= timed
+    assert len({row["name"] for row in rows if "ours_ms" in row}) == 2
+
+
+def test_device_time_stands_beside_the_whole_call(tmp_path):
+    bench = Bench("cpu", tmp_path / "rows.json", tiny=True)
+    bench.on_gpu, bench._device_seconds, bench._wall_seconds = True, lambda call: 1.0, lambda call: 3.0
+    bench.report_times("group", "name", {**bench.compare({"ours": None}), "floor": 0.5})
+    assert bench.rows == [
+        {"group": "group", "name": "name", "ours_ms": 1000, "floor_ms": 500, "ours_whole_call_ms": 3000}
+    ]
+
+
+@pytest.mark.emulated
+def test_the_smoke_step_reaches_every_kernel():
+    sources = "".join(runtime.source(path.name) for path in gpu.ROOT.glob("kernels_cu/*.cu"))
+    names = set(re.findall(r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\(", sources))
+    first = gpu_kernels.first_cases(sass.H100)
+    assert set(first) == names | {sass.CUBLAS.expression}
+    assert gpu_kernels.main(["smoke", "--rehearse", f"--case={first['apply_mask']}"]) == 0
+
+
+def test_the_benchmarks_kernels_are_compiled_ahead(capsys):
+    kernels = {launch.kernel for launch in gpu_kernels.benchmark_launches(sass.H100)}
+    assert {"exact.cu", "ks_monarch.cu", "ks_grad.cu", "few_vectors.cu"} <= {
+        kernel.file for kernel in kernels
+    }
+    assert gpu_kernels.build(next(kernel for kernel in kernels if kernel.file == "nm.cu"), rehearse=True)
+    assert not gpu_kernels.build(runtime.Kernel("nm.cu", "nonesuch"), rehearse=True)
+    assert "FAILED nonesuch" in capsys.readouterr().out
+
+
+def test_the_script_goes_on_after_a_failure_and_keeps_its_deadline(tmp_path):
+    folder, out = tmp_path / "folder", tmp_path / "out"
+    folder.mkdir(), out.mkdir()
+    target = {"group": "target", "name": "speed", "measured": 1.25, "target": ">= 2", "met": False}
+    (folder / "whole.json").write_text(json.dumps({"device": "a card", "rows": [target]}))
+    (folder / "being_written.json").write_text("{")
+    steps = [
+        gpu.Step("fails", 100, [sys.executable, "-c", "raise SystemExit('the cause')"]),
+        gpu.Step("missing", 100, ["no-such-program"]),
+        gpu.Step("hangs", 1, ["sleep", "600"]),
+        gpu.Step("looks", 200, ["cat", out / "summary.md"]),
+    ]
+    results = gpu.Results(folder, out)
+    assert not gpu.run_steps(steps, results, 100, os.environ)
+    assert [outcome.split()[0] for outcome, _ in results.outcomes.values()] == [
+        "failed",
+        "could",
+        "stopped",
+        "ok",
+    ]
+    assert sorted(path.name for path in out.iterdir()) == ["results.zip", "summary.md"]
+    seen_meanwhile = zipfile.ZipFile(out / "results.zip").read("looks.log").decode()
+    for line in "| hangs | stopped after", "the cause", "| speed | 1.25 | >= 2 | **no** | a card |":
+        assert line in seen_meanwhile
+
+
+def test_every_step_names_a_suite_and_every_gpu_test_is_found(tmp_path):
+    assert set(gpu.SUITE_SHARES) == {name for name in SUITES if name.startswith("gpu-")} - {"gpu-grid"}
+    (tests,) = [step for step in gpu.plan(tmp_path, rehearse=False) if step.name == "tests"]
+    assert {"test_packed.py", "test_matmul.py", "test_transposable.py"} <= set(
+        map(os.path.basename, tests.command)
+    )
+
+
+def test_the_script_runs_the_steps_that_it_is_given(tmp_path):
+    assert gpu.main(["validate", "--rehearse", f"--out={tmp_path}"]) == 0
+    archive = zipfile.ZipFile(tmp_path / "results.zip")
+    assert archive.namelist() == ["validate.log"]
+    assert b"agree with the reference" in archive.read("validate.log")
