@@ -33,7 +33,8 @@ def linear_operator(
 ) -> Any:
     """SciPy's or CuPy's ``LinearOperator`` for a matrix whose weights have this dtype.
 
-    ``multiply(x, transposed)`` gets real vectors in columns, at least as precise as float32 and the weights.
+    ``multiply(x, transposed)`` gets vectors in columns, at least as precise as float32 and the weights, and
+    complex only if those are.
     """
     if xp is np:
         from scipy.sparse.linalg import LinearOperator
@@ -42,12 +43,12 @@ def linear_operator(
     dtype = _arrays.accumulator(weights)
 
     def product(x: Array, transposed: bool = False) -> Array:
-        if x.dtype.kind == "c":
+        if x.dtype.kind == "c" and dtype.kind != "c":
             return product(x.real, transposed) + 1j * product(x.imag, transposed)
         return multiply(xp.asarray(x, dtype=np.promote_types(dtype, x.dtype)), transposed)
 
     def adjoint(x: Array) -> Array:
-        return product(x, transposed=True)
+        return product(x.conj(), True).conj() if dtype.kind == "c" else product(x, True)
 
     return LinearOperator(
         shape, matvec=product, rmatvec=adjoint, matmat=product, rmatmat=adjoint, dtype=dtype

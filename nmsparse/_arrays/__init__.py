@@ -3,14 +3,28 @@
 from .call import Call, borrow, swap_axes
 from .cuda import OnStream, cuda_problem, import_cupy
 from .devices import HOST, device_of
-from .dtypes import BFLOAT16, FLOATS, INTEGERS, REALS, Array, accumulator, bfloat16, check_dtype, is_float
+from .dtypes import (
+    BFLOAT16,
+    COMPLEXES,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    REALS,
+    Array,
+    accumulator,
+    bfloat16,
+    check_dtype,
+    is_float,
+)
 from .overlap import check_writable
 from .tensors import from_host
 
 __all__ = [
     "BFLOAT16",
+    "COMPLEXES",
     "FLOATS",
     "HOST",
+    "INEXACT",
     "INTEGERS",
     "REALS",
     "Array",

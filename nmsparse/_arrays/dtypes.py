@@ -15,6 +15,7 @@ FLOATS: tuple[np.dtype | str, ...] = (np.dtype("float16"), BFLOAT16, np.dtype("f
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 REALS: tuple[np.dtype | str, ...] = (*FLOATS, *INTEGERS, np.dtype(bool))
 COMPLEXES = np.dtype("complex64"), np.dtype("complex128")
+INEXACT: tuple[np.dtype | str, ...] = (*FLOATS, *COMPLEXES)
 
 
 @functools.cache

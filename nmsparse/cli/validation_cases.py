@@ -15,8 +15,9 @@ Move = Callable[[Array], Array]
 Patterns = Sequence[tuple[int, int, int, int]]
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = np.dtype("f2"), bfloat16(), np.dtype("f4"), np.dtype("f8")
+COMPLEX64 = np.dtype("c8")
 # Relative to the largest entry: a few roundings to the dtype.
-ROUNDING = {FLOAT16: 2e-3, BFLOAT16: 2e-2, FLOAT32: 1e-5, FLOAT64: 1e-13}
+ROUNDING = {FLOAT16: 2e-3, BFLOAT16: 2e-2, FLOAT32: 1e-5, FLOAT64: 1e-13, COMPLEX64: 1e-5}
 BATCH = 72
 
 KS_CASES: list[tuple[Patterns, np.dtype, bool]] = [
@@ -30,6 +31,7 @@ KS_CASES: list[tuple[Patterns, np.dtype, bool]] = [
     ([(16, 4, 4, 16)], FLOAT32, False),
     ([(1, 16, 16, 16), (16, 16, 16, 1)], BFLOAT16, False),
     ([(1, 2, 2, 4), (2, 2, 2, 2), (4, 2, 2, 1)], FLOAT32, True),
+    ([(1, 2, 2, 2), (2, 2, 2, 1)], COMPLEX64, False),
 ]
 
 
@@ -84,13 +86,16 @@ def all_cases() -> Iterator[Case]:
 
 
 def _random(shape: Sequence[int], dtype: np.dtype, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+    real, imaginary = np.random.default_rng([seed, *shape]).standard_normal((2, *shape))
+    return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
 
 def _distance(found: np.ndarray, expected: np.ndarray) -> float:
     if found.shape != expected.shape:
         return np.inf
-    return float(np.abs(found.astype(FLOAT64) - expected).max() / np.abs(expected).max())
+    return float(
+        np.abs(found.astype(np.result_type(expected, FLOAT64)) - expected).max() / np.abs(expected).max()
+    )
 
 
 def _solver_loss(

@@ -1,7 +1,11 @@
 """A product of Kronecker-sparse factors, such as a Monarch or a butterfly matrix."""
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from .. import _arrays
 from .._arrays import Array
@@ -42,7 +46,7 @@ class KSChain:
         with _arrays.borrow(**self._named()) as call:
             for name, w in zip(self._named(), call.arrays, strict=True):
                 _arrays.check_dtype(
-                    name, w, _arrays.FLOATS if w is call.arrays[0] else [call.arrays[0].dtype]
+                    name, w, _arrays.INEXACT if w is call.arrays[0] else [call.arrays[0].dtype]
                 )
             self.patterns: tuple[Pattern, ...] = tuple(check_chain("factors", [w.shape for w in call.arrays]))
         self.shape = matrix_shape(self.patterns)
@@ -52,12 +56,12 @@ class KSChain:
 
     @property
     def T(self) -> "KSChain":
-        """The transpose. Its factors are views of these, where their array type has views."""
+        """The transpose, not conjugated. Its factors are views of these, if their type has views."""
         return KSChain([_arrays.swap_axes(w, 1, 2) for w in reversed(self.factors)])
 
     def apply(self, x: Array, *, batch_last: bool = False, out: Array = None) -> Array:
         """x·Kᵀ, or K·x if ``batch_last``, as :func:`ks_matmul` computes it for one factor."""
-        return multiply(x, self._named(), batch_last, out)
+        return multiply(x, self._named(), batch_last, out, _arrays.INEXACT)
 
     def grad(
         self,
@@ -71,11 +75,12 @@ class KSChain:
         """The gradients (dx, [dw₀, dw₁, …]) of ``sum(dy * self.apply(x))``; one that is not needed is None.
 
         ``need_dw`` is one flag, or one for each factor. Intermediate activations are recomputed from ``x``.
+        For complex arrays, see :func:`ks_matmul_grad`.
         """
         needs = list(need_dw) if isinstance(need_dw, Iterable) else [need_dw] * len(self.factors)
         if len(needs) != len(self.factors):
             raise ValueError(f"need_dw has {len(needs)} flags, but the chain has {len(self.factors)} factors")
-        return differentiate(x, self._named(), dy, batch_last, need_dx, needs)
+        return differentiate(x, self._named(), dy, batch_last, need_dx, needs, _arrays.INEXACT)
 
     def __matmul__(self, other: "KSChain | Array") -> "KSChain | Array":
         """K·x for a vector or a matrix; with another chain, the chain of both."""
@@ -95,11 +100,26 @@ class KSChain:
             chain = KSChain(call.arrays)
             return call.give(chain @ identity if columns <= rows else chain.T.apply(identity))
 
+    def to_scipy(self) -> Any:
+        """K as a ``scipy.sparse.csr_array`` in host memory: the product of the sparse factors.
+
+        SciPy has no half types, so they become float32.
+
+        Examples
+        --------
+        >>> KSChain([np.ones((2, 2, 2, 3))]).to_scipy().nnz
+        24
+        """
+        with _arrays.borrow(**self._named()) as call:
+            factors = [w.astype(_arrays.accumulator(w.dtype)) for w in call.arrays]
+            on_host = [w.get() for w in factors] if call.on_gpu else factors
+        return functools.reduce(operator.matmul, map(_compressed_rows, on_host))
+
     def as_linear_operator(self) -> Any:
         """K as a ``LinearOperator``: SciPy's for host memory, and ``cupyx.scipy``'s for a GPU.
 
         It takes NumPy or CuPy vectors of any real or complex dtype, and computes in the dtype that they and
-        the factors promote to, float32 at least.
+        the factors promote to, float32 at least. ``rmatvec`` is the adjoint.
         """
         with _arrays.borrow(**self._named()) as call:
             xp, factors = call.xp, call.arrays
@@ -112,3 +132,12 @@ class KSChain:
 
     def _named(self) -> dict[str, Array]:
         return {f"factors[{i}]": w for i, w in enumerate(self.factors)}
+
+
+def _compressed_rows(w: np.ndarray) -> Any:
+    from scipy.sparse import csr_array
+
+    a, b, c, d = w.shape
+    columns = np.arange(a * c * d).reshape(a, 1, c, d)
+    values, indices = (np.swapaxes(each, 2, 3).flatten() for each in np.broadcast_arrays(w, columns))
+    return csr_array((values, indices, np.arange(0, w.size + 1, c)), shape=(a * b * d, a * c * d))

@@ -23,7 +23,7 @@ def factorize(matrix: Array, patterns: Iterable[Sequence[int]]) -> KSChain:
     Parameters
     ----------
     matrix : array of shape (rows, columns)
-        Half types are computed in float32; integers give float64 factors.
+        Real or complex. Half types are computed in float32; integers give float64 factors.
     patterns : sequence of (a, b, c, d), leftmost first
         Each adjacent pair must be chainable: a₁ divides a₂, d₂ divides d₁, and a₂ divides a₁c₁.
 
@@ -39,12 +39,12 @@ def factorize(matrix: Array, patterns: Iterable[Sequence[int]]) -> KSChain:
         _check_chainable(i, left, right)
     with _arrays.borrow(matrix=matrix) as call:
         (matrix,), xp = call.arrays, call.xp
-        _arrays.check_dtype("matrix", matrix, _arrays.REALS)
+        _arrays.check_dtype("matrix", matrix, _arrays.REALS + _arrays.COMPLEXES)
         if matrix.shape != matrix_shape(checked):
             raise ValueError(
                 f"matrix has shape {matrix.shape}, but the patterns multiply to {matrix_shape(checked)}"
             )
-        dtype = matrix.dtype if matrix.dtype in _arrays.FLOATS else np.dtype(np.float64)
+        dtype = matrix.dtype if matrix.dtype in _arrays.INEXACT else np.dtype(np.float64)
         matrix = matrix.astype(_arrays.accumulator(dtype), copy=False)
         if not xp.isfinite(matrix).all():
             index = tuple(xp.argwhere(~xp.isfinite(matrix))[0].tolist())
@@ -99,6 +99,6 @@ def _balanced(xp: ModuleType, factors: list[Array]) -> list[Array]:
     exponents = [int(xp.frexp(xp.abs(w).max())[1]) for w in factors]
     share, extra = divmod(sum(exponents), len(factors))
     return [
-        xp.ldexp(w, share + (i < extra) - own)
+        xp.ldexp(xp.ascontiguousarray(w).view(w.real.dtype), share + (i < extra) - own).view(w.dtype)
         for i, (w, own) in enumerate(zip(factors, exponents, strict=True))
     ]

@@ -1,12 +1,17 @@
 """The product of a Kronecker-sparse matrix with a batch of vectors, and its gradients."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from .. import _arrays, _backends
 from .._arrays import Array
 from .._products import check_like_result, product_shape
+from .complex_chain import ComplexProducts
 from .patterns import Pattern, check_chain, check_ks_pattern, matrix_shape
+
+Dtypes = Collection[np.dtype | str]
 
 
 def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None) -> Array:
@@ -18,7 +23,7 @@ def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None
     Parameters
     ----------
     x : array of shape (..., acd), or (acd, batch) if ``batch_last``
-        float16, bfloat16, float32 or float64. Half types accumulate in float32.
+        float16, bfloat16, float32, float64, complex64 or complex128. Half types accumulate in float32.
     w : array of shape (a, b, c, d)
         With the dtype and device of ``x``.
     batch_last : bool
@@ -35,7 +40,7 @@ def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None
     >>> ks_matmul(np.array([1.0, 2.0, 3.0, 4.0]), np.ones((1, 1, 2, 2)))
     array([4., 6.])
     """
-    return multiply(x, {"w": w}, batch_last, out)
+    return multiply(x, {"w": w}, batch_last, out, _arrays.INEXACT)
 
 
 def ks_matmul_grad(
@@ -45,16 +50,21 @@ def ks_matmul_grad(
 
     They have the shapes of ``x`` and ``w``. dw is summed over the batch in float32 (float64 for float64),
     in an order that depends on shapes and layout alone.
+
+    For complex arrays the convention is PyTorch's: the sum is the real part of ``sum(conj(dy) * y)``, and a
+    gradient's real and imaginary parts are its derivatives by those of the variable. So dx is Kᴴ·dy.
     """
-    dx, (dw,) = differentiate(x, {"w": w}, dy, batch_last, need_dx, [need_dw])
+    dx, (dw,) = differentiate(x, {"w": w}, dy, batch_last, need_dx, [need_dw], _arrays.INEXACT)
     return dx, dw
 
 
-def multiply(x: Array, factors: Mapping[str, Array], batch_last: bool, out: Array) -> Array:
-    """Apply a chain of named factors, leftmost first."""
+def multiply(
+    x: Array, factors: Mapping[str, Array], batch_last: bool, out: Array, dtypes: Dtypes = _arrays.FLOATS
+) -> Array:
+    """Apply a chain of named factors, leftmost first. The adapters' derivatives hold only for real dtypes."""
     with _arrays.borrow(x=x, out=out, **factors) as call:
         x, target, *weights = call.arrays
-        shape = _result_shape(x, factors, weights, batch_last)
+        shape = _result_shape(x, factors, weights, batch_last, dtypes)
         if out is None:
             target = call.empty(shape, x.dtype)
         else:
@@ -62,7 +72,7 @@ def multiply(x: Array, factors: Mapping[str, Array], batch_last: bool, out: Arra
             _arrays.check_writable(target, {"x": x, **dict(zip(factors, weights, strict=True))})
         if target.size:
             y = _as_matrix(target, batch_last)
-            _backends.select(call.on_gpu).ks_matmul(_as_matrix(x, batch_last), weights, y, bool(batch_last))
+            _kernels(call, x).ks_matmul(_as_matrix(x, batch_last), weights, y, bool(batch_last))
             if out is not None and not call.xp.may_share_memory(y, target):
                 target[...] = y.reshape(shape)  # Its leading axes have no single stride.
         return call.give(target) if out is None else out
@@ -75,11 +85,12 @@ def differentiate(
     batch_last: bool,
     need_dx: bool,
     need_dws: Sequence[bool],
+    dtypes: Dtypes = _arrays.FLOATS,
 ) -> tuple[Array, list[Array]]:
     """The gradients of :func:`multiply` for the input and for each factor."""
     with _arrays.borrow(x=x, dy=dy, **factors) as call:
         x, dy, *weights = call.arrays
-        check_like_result("dy", dy, _result_shape(x, factors, weights, batch_last), x.dtype)
+        check_like_result("dy", dy, _result_shape(x, factors, weights, batch_last, dtypes), x.dtype)
         allocate = call.empty if x.size else call.xp.zeros
         dx = allocate(x.shape, x.dtype) if need_dx else None
         dws = [
@@ -87,22 +98,22 @@ def differentiate(
         ]
         if x.size and (need_dx or any(need_dws)):
             flat_x, flat_dy, flat_dx = (None if a is None else _as_matrix(a, batch_last) for a in (x, dy, dx))
-            _backends.select(call.on_gpu).ks_matmul_grad(
-                flat_x, weights, flat_dy, flat_dx, dws, bool(batch_last)
-            )
+            _kernels(call, x).ks_matmul_grad(flat_x, weights, flat_dy, flat_dx, dws, bool(batch_last))
         return call.give(dx), [call.give(dw) for dw in dws]
 
 
 def result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
     """Check the operands of a product, which need only a dtype and a shape, and give its shape."""
-    return _result_shape(x, factors, list(factors.values()), batch_last)
+    return _result_shape(x, factors, list(factors.values()), batch_last, _arrays.FLOATS)
 
 
-def _result_shape(x: Array, names: Iterable[str], weights: list[Array], batch_last: bool) -> tuple[int, ...]:
-    _arrays.check_dtype("x", x, _arrays.FLOATS)
+def _result_shape(
+    x: Array, names: Iterable[str], weights: list[Array], batch_last: bool, dtypes: Dtypes
+) -> tuple[int, ...]:
+    _arrays.check_dtype("x", x, dtypes)
     for name, w in zip(names, weights):  # noqa: B905 (strict=True costs as much as the checks)
         if w is None or w.dtype != x.dtype:
-            _arrays.check_dtype(name, w, _arrays.FLOATS)
+            _arrays.check_dtype(name, w, dtypes)
             raise TypeError(
                 f"x has dtype {x.dtype} but {name} has {w.dtype}; convert one to the other's dtype"
             )
@@ -118,6 +129,11 @@ def _check_patterns(*patterns: Pattern) -> tuple[tuple[int, int], str]:
     if len(patterns) > 1:
         check_chain("factors", patterns)
     return matrix_shape(patterns), f"pattern {patterns[-1]}"
+
+
+def _kernels(call: _arrays.Call, x: Array) -> _backends.Backend | ComplexProducts:
+    backend = _backends.select(call.on_gpu)
+    return ComplexProducts(backend, call.xp) if x.dtype.kind == "c" else backend
 
 
 def _as_matrix(array: Array, batch_last: bool) -> Array:

@@ -10,7 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import hadamard
-from scipy.sparse.linalg import LinearOperator, lsqr
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import LinearOperator, lsqr, spsolve
 
 import nmsparse as nm
 from nmsparse import reference
@@ -53,6 +54,23 @@ def test_a_chain_its_transpose_and_its_operator_follow_the_weights():
     chain.factors[1][0] *= 3
     np.testing.assert_allclose(transposed.to_dense().T, dense(chain.factors), atol=1e-12)
     np.testing.assert_allclose(operator @ np.eye(12), dense(chain.factors), atol=1e-12)
+
+
+@pytest.mark.parametrize("patterns", [THREE, THREE[1:2]])
+def test_a_chain_becomes_a_sparse_array(patterns):
+    chain = random_chain(patterns)
+    matrix = chain.to_scipy()
+    assert isinstance(matrix, csr_array)
+    np.testing.assert_allclose(matrix.toarray(), dense(chain.factors), atol=1e-12)
+    assert not any(np.shares_memory(matrix.data, w) for w in chain.factors)
+    half = nm.KSChain([torch.tensor(w).bfloat16() for w in chain.factors]).T.to_scipy()
+    assert half.dtype == np.float32
+    np.testing.assert_allclose(half.toarray(), matrix.T.toarray(), atol=0.1)
+
+
+def test_a_sparse_array_too_large_to_be_dense_goes_into_a_direct_solver():
+    chain = nm.KSChain([normal(2**16, 2, 2, 1) + 9 * np.eye(2)[..., None]] * 2)
+    np.testing.assert_allclose(chain @ spsolve(chain.to_scipy(), normal(2**17)), normal(2**17), atol=1e-10)
 
 
 def test_gradients_keep_leading_axes_and_are_zero_for_an_empty_batch():
