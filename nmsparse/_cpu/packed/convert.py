@@ -27,7 +27,19 @@ from ..simd import (
 from ..strided import gather, word_type
 from ..threads import run_in_parts, scratch
 from .planning import vector_fields
-from .rows import Span, Stored, group_bits, low_bits, read_bits, slots_of, span_of, stored_fields, words_for
+from .rows import (
+    Span,
+    Stored,
+    bit_field,
+    has_no_gaps,
+    low_bits,
+    read_bits,
+    slots_in,
+    slots_of,
+    span_of,
+    stored_fields,
+    words_for,
+)
 
 # A span has at most _COLUMNS columns, and starts both a group and a byte of the bitmap.
 _ROWS, _COLUMNS = 16, 1024
@@ -36,12 +48,12 @@ _WORDS, _PITCH = words_for(_COLUMNS), _COLUMNS + 64
 
 def nm_pack(w: np.ndarray, mask: np.ndarray | None, packed: Packed) -> bool:
     """Fill ``packed``, and say whether ``mask`` covers every nonzero of ``w``."""
-    mask_fields = vector_fields(w if mask is None else mask)
-    arguments = vector_fields(w), mask is not None, mask_fields, stored_fields(packed), word_type(w)
+    arrays = vector_fields(w), vector_fields(w if mask is None else mask), stored_fields(packed)
+    arguments = arrays, mask is not None, word_type(w), magnitude_bits(w.dtype)
 
     def work(start: int, stop: int) -> bool:
         staging = scratch(_ROWS * _PITCH * (w.itemsize + 1))
-        return _pack_bands(*arguments, magnitude_bits(w.dtype), address(staging), start, stop)
+        return _pack_bands(*arguments, address(staging), start, stop)
 
     return all(run_in_parts(work, -(-len(w) // _ROWS), 2 * w.size))
 
@@ -79,55 +91,63 @@ def _adjacent(array: Vectors, top: int, rows: int, span: Span, staging: int) -> 
 
 
 @inline
-def _fill_slots(slots: Any, row: Any, words: Any, w: Stored, span: Span) -> None:
-    for column in range(0, span.width, w.m):
-        left = group_bits(words, column, w, span)
-        for k in range(w.n):
-            slots[k] = row[column + lowest_bit(left)] if left else row[0] ^ row[0]
+def _mark_kept(words: Any, row: Any, flags: int, width: int, magnitude: Any) -> int:
+    """Set the bits of the flags at an address, or with none, of the nonzeros.
+
+    Count them, or give -1 if they leave a nonzero out.
+    """
+    count = 0
+    for k in range(0, width, 64):
+        inside = low_bits(min(64, width - k))
+        nonzero = bits(load(row + k, 64) & magnitude != 0) & inside
+        kept = bits(load(pointer(flags + k, uint8), 64) != 0) & inside if flags else nonzero
+        if nonzero & ~kept:
+            return -1
+        words[k >> 6] = kept
+        count += count_bits(kept)
+    return count
+
+
+@inline
+def _fill_slots(slots: Any, row: Any, words: Any, kept: int, w: Stored, span: Span) -> None:
+    clear(slots, slots_in(w, span))
+    length, room = _runs(words, kept, w, span)
+    for column in range(0, span.width, length):
+        left = bit_field(words, column, min(length, span.width - column))
+        count = min(count_bits(left), room)
+        for k in range(count):
+            slots[k] = row[column + lowest_bit(left)]
             left &= left - 1
-        slots = slots + w.n
+        slots = slots + (count if length != w.m else w.n)
+
+
+@inline
+def _runs(words: Any, kept: int, w: Stored, span: Span) -> tuple[int, int]:
+    """The columns to take at once, and the most weights among them: a word if no group ends in a gap."""
+    return (64, 64) if w.m < 64 and has_no_gaps(words, kept, w, span) else (w.m, w.n)
 
 
 @kernel
 def _pack_bands(
-    dense_fields: Any,
-    has_mask: bool,
-    mask_fields: Any,
-    w_fields: Any,
-    word: Any,
-    limits: Any,
-    staging: int,
-    start: int,
-    stop: int,
+    arrays: Any, has_mask: bool, word: Any, limits: Any, staging: int, start: int, stop: int
 ) -> bool:
-    dense, mask, w, words = (
-        Vectors(*dense_fields),
-        Vectors(*mask_fields),
-        Stored(*w_fields),
-        local(int64, 1, _WORDS),
-    )
+    dense_fields, mask_fields, w_fields = arrays
+    dense, mask, w = Vectors(*dense_fields), Vectors(*mask_fields), Stored(*w_fields)
+    words, flags, flag_stride = local(int64, 1, _WORDS), 0, 0
     for top in range(start * _ROWS, stop * _ROWS, _ROWS):
         for left in range(0, w.columns, _span_width(w.m)):
             rows, span = min(_ROWS, w.rows - top), span_of(w, left, _span_width(w.m))
             entries, stride = _adjacent(dense, top, rows, span, staging)
-            flags, flag_stride = (
-                _adjacent(mask, top, rows, span, staging + _ROWS * _PITCH * w.itemsize)
-                if has_mask
-                else (0, 0)
-            )
+            if has_mask:
+                flags, flag_stride = _adjacent(mask, top, rows, span, staging + _ROWS * _PITCH * w.itemsize)
             for r in range(rows):
                 row = pointer(entries + r * stride, word)
-                for k in range(0, span.width, 64):
-                    inside = low_bits(min(64, span.width - k))
-                    kept = nonzero = bits(load(row + k, 64) & limits[0] != 0) & inside
-                    if has_mask:
-                        kept = bits(load(pointer(flags + r * flag_stride, uint8) + k, 64) != 0) & inside
-                    if nonzero & ~kept:
-                        return False
-                    words[k >> 6] = kept
+                kept = _mark_kept(words, row, flags + r * flag_stride, span.width, limits[0])
+                if kept < 0:
+                    return False
                 target = pointer(w.bitmap + (top + r) * w.bitmap_row_stride + (left >> 3), uint8)
                 copy_bytes(target, pointer(words, uint8), (span.width + 7) >> 3)
-                _fill_slots(pointer(slots_of(w, top + r, span), word), row, words, w, span)
+                _fill_slots(pointer(slots_of(w, top + r, span), word), row, words, kept, w, span)
     return True
 
 
@@ -138,14 +158,27 @@ def _unpack_rows(w_fields: Any, dense: int, word: Any, start: int, stop: int) ->
         for first in range(0, w.columns, _span_width(w.m)):
             span = span_of(w, first, _span_width(w.m))
             target, slots = pointer(dense, word) + (row * w.columns + first), slots_of(w, row, span)
-            read_bits(words, w, row, span)
             clear(target, span.width)
-            for column in range(0, span.width, w.m):
-                left = group_bits(words, column, w, span)
-                for k in range(min(count_bits(left), w.n)):
+            length, room = _runs(words, read_bits(words, w, row, span), w, span)
+            for column in range(0, span.width, length):
+                left = bit_field(words, column, min(length, span.width - column))
+                count = min(count_bits(left), room)
+                for k in range(count):
                     target[column + lowest_bit(left)] = pointer(slots + k * w.slot_stride, word)[0]
                     left &= left - 1
-                slots += w.n * w.slot_stride
+                slots += (count if length != w.m else w.n) * w.slot_stride
+
+
+@inline
+def _fullest_group(words: Any, m: int, width: int) -> int:
+    fullest, groups = 0, 64 // m
+    for column in range(0, width, groups * m):
+        some = bit_field(words, column, min(groups * m, width - column))
+        group = low_bits(m)
+        for _ in range(groups):
+            fullest = max(fullest, count_bits(some & group))
+            group <<= m & 63
+    return fullest
 
 
 @kernel
@@ -157,13 +190,10 @@ def _check_bands(w_fields: Any, transposable: bool, start: int, stop: int) -> bo
             clear(column_counts, _COLUMNS)
             for row in range(top, min(top + w.m, w.rows)):
                 read_bits(words, w, row, span)
-                for column in range(0, span.width, w.m):
-                    fullest = max(fullest, count_bits(group_bits(words, column, w, span)))
+                fullest = max(fullest, _fullest_group(words, w.m, span.width))
                 for k in range(0, span.width, 64):
-                    store(
-                        column_counts + k,
-                        load(column_counts + k, 64) + convert(lanes_of_bits(words[k >> 6]), uint8),
-                    )
+                    kept = convert(lanes_of_bits(words[k >> 6]), uint8)
+                    store(column_counts + k, load(column_counts + k, 64) + kept)
             for k in range(0, span.width if transposable else 0, 64):
                 fullest = max(fullest, int64(largest(load(column_counts + k, 64))))
             if fullest > w.n:

@@ -41,6 +41,7 @@ from .rows import (
     has_no_gaps,
     prefetch_bits,
     read_bits,
+    slots_in,
     span_of,
     stored_fields,
     words_for,
@@ -148,7 +149,7 @@ def _differentiate_block(item: int, memory: int, arrays: Any, earlier: int, fiel
     masks, ends = pointer(memory + plan.masks_at, int64), pointer(memory + plan.ends_at, int64)
     spans = -(-w.columns // plan.columns)
     top, span = item // spans * plan.rows, span_of(w, item % spans * plan.columns, plan.columns)
-    rows, slot_count = min(plan.rows, w.rows - top), -(-span.width // w.m) * w.n
+    rows, slot_count = min(plan.rows, w.rows - top), slots_in(w, span)
     for r in range(rows):
         prefetch_bits(w, top + r + 8, span)
         kept = read_bits(words + r * plan.words_pitch, w, top + r, span)

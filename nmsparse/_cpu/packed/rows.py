@@ -116,6 +116,12 @@ def has_no_gaps(words: Any, kept: int, w: Stored, span: Span) -> bool:
 
 
 @inline
+def slots_in(w: Stored, span: Span) -> int:
+    """How many slots a row has in a span."""
+    return (span.whole_groups + (span.whole_groups * w.m < span.width)) * w.n
+
+
+@inline
 def slots_of(w: Stored, row: int, span: Span) -> int:
     """The address of a row's first slot in a span."""
     return w.values + row * w.row_stride + span.first_slot * w.slot_stride

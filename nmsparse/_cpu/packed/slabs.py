@@ -122,11 +122,8 @@ def _add_kept(sums: Any, block: Block, panel: Panel, registers: Any, real: Any) 
         look_ahead(panel, output)
         left, row = block.masks[output], block.weights + output * block.output_stride
         target = sums + output * size(registers) * lanes_of(real)
-        total, length = load_registers(target, registers), size(registers) * REGISTER_BYTES
-        for line in range(0, length, LINE_BYTES):
-            prefetch_near(pointer(target, uint8) + (length + line))
-        for line in range(3):
-            prefetch_near(pointer(row + block.output_stride, uint8) + line * LINE_BYTES)
+        total = load_registers(target, registers)
+        _fetch_next_output(target, row, output, block, registers, real)
         if size(registers) <= 4:
             # So few sums would each wait for their last addition, so every other weight has its own.
             other = zero_registers(real, registers)
@@ -137,6 +134,22 @@ def _add_kept(sums: Any, block: Block, panel: Panel, registers: Any, real: Any) 
         while left:
             total, left = _add_lowest(total, left, row, block, panel, registers)
         store(target, total)
+
+
+@inline
+def _fetch_next_output(sums: Any, row: Any, output: int, block: Block, registers: Any, real: Any) -> None:
+    """Bring the next output's sums and weights into the first-level cache.
+
+    For Wᵀ, a line has weights of several outputs, so each of them fetches a share of the next lines.
+    """
+    length, line = size(registers) * lanes_of(real), LINE_BYTES * lanes_of(real) // REGISTER_BYTES
+    for k in range(0, length, line):
+        prefetch_near(sums + (length + k))
+    first, step = block.output_stride, line
+    if block.output_stride == 1:
+        first, step = line + output % line * block.input_stride, line * block.input_stride
+    for k in range(3):
+        prefetch_near(row + (first + k * step))
 
 
 @inline
