@@ -3,6 +3,8 @@
 One kept weight then costs 8 multiply-adds, and a dropped one costs nothing.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,8 +68,9 @@ def rounds(batch: int, features: int, itemsize: int) -> list[slice]:
     return [slice(first, first + length) for first in range(0, batch, length)]
 
 
-def cut_into_tiles(x: np.ndarray) -> tuple[np.ndarray, tuple[int, int, int]]:
-    """The memory of x's tiles, which the caller must keep, and the fields of :class:`Tiles`."""
+@contextlib.contextmanager
+def cut_into_tiles(x: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """The fields of :class:`Tiles` for a copy of x that lasts as long as the ``with`` block."""
     real, (batch, features) = accumulator(x.dtype), x.shape
     count, padded = -(-batch // tile_length(real.itemsize)), round_up(features, 8)
     memory = np.empty(padded * round_up(batch * real.itemsize, 2 * REGISTER_BYTES) + LINE_BYTES, np.uint8)
@@ -75,7 +78,7 @@ def cut_into_tiles(x: np.ndarray) -> tuple[np.ndarray, tuple[int, int, int]]:
     staging = 8 * staging_pitch.py_func(_FEATURES_PER_ITEM) * real.itemsize
     items = count * -(-features // _FEATURES_PER_ITEM)
     run_on_team(_fill_tiles, (vector_fields(x), tiles, real), items, x.size, staging)
-    return memory, tiles
+    yield tiles
 
 
 @inline

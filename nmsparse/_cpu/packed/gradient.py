@@ -73,12 +73,12 @@ def nm_weight_grad(x: np.ndarray, dy: np.ndarray, packed: Packed) -> None:
     parts = rounds(len(x), max(x.shape[1], dy.shape[1]), real.itemsize)
     unrounded = dw if len(parts) == 1 or dw.dtype == real else np.empty(dw.shape, real)
     for part in parts:
-        (_kept_x, x_tiles), (_kept_dy, dy_tiles) = cut_into_tiles(x[part]), cut_into_tiles(dy[part])
         earlier = 0 if part is parts[0] else address(unrounded)
         target = vector_fields(dw if part is parts[-1] else unrounded)
-        operands = (x_tiles, dy_tiles, stored_fields(packed), target), earlier, tuple(plan), real
         cycles = dw.size * (2 + len(x[part]) * real.itemsize / REGISTER_BYTES / 2)
-        run_on_team(_differentiate_block, operands, items, cycles, memory)
+        with cut_into_tiles(x[part]) as x_tiles, cut_into_tiles(dy[part]) as dy_tiles:
+            operands = (x_tiles, dy_tiles, stored_fields(packed), target), earlier, tuple(plan), real
+            run_on_team(_differentiate_block, operands, items, cycles, memory)
 
 
 @functools.lru_cache(KEPT_PLANS)

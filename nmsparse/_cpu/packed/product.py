@@ -67,12 +67,12 @@ def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) ->
     real, inputs, outputs = accumulator(x.dtype), x.shape[1], y.shape[1]
     plan, memory = _plan(outputs, packed.n, packed.m, real.itemsize, transposed, thread_count())
     for part in rounds(len(x), inputs, real.itemsize):
-        _kept, tiles = cut_into_tiles(x[part])
         batch = len(x[part])
         items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
         cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
-        arrays = tiles, stored_fields(packed), vector_fields(y[part])
-        run_on_team(_multiply_tiles, (arrays, tuple(plan), transposed, real), items, cycles, memory)
+        with cut_into_tiles(x[part]) as tiles:
+            arrays = tiles, stored_fields(packed), vector_fields(y[part])
+            run_on_team(_multiply_tiles, (arrays, tuple(plan), transposed, real), items, cycles, memory)
 
 
 @functools.lru_cache(KEPT_PLANS)
