@@ -34,6 +34,16 @@ KS_CASES: list[tuple[Patterns, np.dtype, bool]] = [
     ([(1, 2, 2, 2), (2, 2, 2, 1)], COMPLEX64, False),
 ]
 
+# The pattern, W's shape, the dtypes of W and of x, and the batch.
+PACKED_CASES = [
+    (8, 16, (48, 1024), BFLOAT16, BFLOAT16, 1),
+    (2, 4, (200, 144), FLOAT16, FLOAT32, 5),
+    (8, 16, (144, 208), BFLOAT16, BFLOAT16, 150),
+    (5, 12, (36, 108), FLOAT32, FLOAT32, 24),
+    (3, 7, (35, 77), FLOAT64, FLOAT64, 3),
+    (3, 7, (35, 77), FLOAT64, FLOAT64, BATCH),
+]
+
 
 class Case(NamedTuple):
     """``error(put, get)`` runs on the device that ``put`` copies to and ``get`` copies from."""
@@ -78,6 +88,13 @@ def all_cases() -> Iterator[Case]:
             yield Case(
                 name, about, ROUNDING[dtype], partial(_ks_error, patterns, dtype, batch_last, gradients)
             )
+    for n, m, shape, dtype, x_dtype, batch in PACKED_CASES:
+        w, about = _sparse(shape, dtype, n, m), f"{n}:{m} {dtype}"
+        if batch != BATCH:
+            yield Case("pack", f"{about} {shape[0]}×{shape[1]}", 0, partial(_packing_error, w, n, m))
+        x, about = _random((batch, shape[1]), x_dtype), f"{about}, {batch} {x_dtype} vectors"
+        for name, gradients in ("nm_matmul", False), ("nm_matmul_grad", True):
+            yield Case(name, about, ROUNDING[dtype], partial(_packed_error, w, n, m, x, gradients))
     yield Case("factorize", "Monarch 64→32 float64", 1e-10, _factorize_error)
     for method in "magnitude", "wanda", "sparsegpt", "alps":
         yield Case("prune_layer", f"{method} 8:16 float64", 1e-4, partial(_pruning_error, method))
@@ -162,6 +179,32 @@ def _ks_error(
         dy, expected = reference.ks_matmul_grad(z, w, dy, batch_last=batch_last)
         errors.append(_distance(get(dw), expected))
     return float(np.max([*errors, _distance(get(dx), dy)]))
+
+
+def _sparse(shape: tuple[int, int], dtype: np.dtype, n: int, m: int) -> np.ndarray:
+    """A transposable matrix: shuffled diagonals in each block, with a few weights missing."""
+    rng = np.random.default_rng(shape)
+    rows, columns = (rng.permuted(np.arange(size).reshape(-1, m), axis=1).ravel() for size in shape)
+    mask = (np.add.outer(rows, columns) % m < n) & (rng.random(shape) < 0.999)
+    return np.where(mask, _random(shape, dtype), dtype.type(0))
+
+
+def _packing_error(w: np.ndarray, n: int, m: int, put: Move, get: Move) -> float:
+    p = nm.pack(put(w), n, m)
+    pairs = zip((p.values, p.bitmap, p.to_dense()), (*reference.pack(w, n, m), w), strict=True)
+    return float(any(get(found).tobytes() != expected.tobytes() for found, expected in pairs))
+
+
+def _packed_error(
+    w: np.ndarray, n: int, m: int, x: np.ndarray, gradients: bool, put: Move, get: Move
+) -> float:
+    values, bitmap = reference.pack(w, n, m)
+    p, twin = nm.NMMatrix(put(values), put(bitmap), w.shape, n, m), (x, values, bitmap, w.shape, n, m)
+    if not gradients:
+        return _distance(get(nm.nm_matmul(put(x), p)), reference.nm_matmul(*twin))
+    dy = _random((len(x), len(w)), x.dtype, seed=1)
+    pairs = zip(nm.nm_matmul_grad(put(x), p, put(dy)), reference.nm_matmul_grad(*twin, dy), strict=True)
+    return float(np.max([_distance(get(found), expected) for found, expected in pairs]))
 
 
 def _factorize_error(put: Move, get: Move) -> float:

@@ -18,6 +18,7 @@ from tests.benchmarks.harness import name_of
 BATCH = 512
 PRODUCT_TARGETS, STEP_TARGETS = {(8, 16): 1.4, (4, 16): 2.2}, {(8, 16): 1.25, (4, 16): 2.0}
 SWEPT_PATTERNS = (2, 4), (8, 16), (16, 32), (12, 16)
+SWEEP = [(2**power, False) for power in range(13)] + [(batch, True) for batch in (1, 8, 32, 128)]
 COPIES = 8  # of a matrix, used in turn, so that none is still in the cache
 LOOP_ROWS, LOOP_BAND, LOOP_STEP = 4, 64, 2 * MOST_LANES
 
@@ -106,7 +107,7 @@ def compare_compressed_rows(bench, n, m):
     w, p = pruned(bench, n, m)
     with warnings.catch_warnings(action="ignore"):  # PyTorch calls its CSR tensors a beta.
         scipy_rows, torch_rows = p.to_scipy(), w.to_sparse_csr()
-    for batch in 1, BATCH:
+    for batch in 1, 32:
         x = bench.normal(len(w), batch).squeeze(1)
         calls = {
             "ours": lambda x=x: p @ x,
@@ -165,10 +166,10 @@ def run(bench):
 
 
 def run_batches(bench):
-    """Every power of two as the batch, for W and Wᵀ. The dense time does not depend on the pattern."""
+    """Every power of two as the batch for W, and some for Wᵀ. All patterns share the dense times."""
     matrices = {f"{n}:{m}": pruned(bench, n, m) for n, m in SWEPT_PATTERNS}
     ratios = []
-    for batch, transposed in itertools.product([1, 32] if bench.tiny else 2 ** np.arange(13), (False, True)):
+    for batch, transposed in [(1, False), (32, True)] if bench.tiny else SWEEP:
         calls, x = {}, bench.normal(batch, len(matrices["2:4"][0]))
         for name, (w, p) in matrices.items():
             dense, packed = (w.T, p.T) if transposed else (w, p)

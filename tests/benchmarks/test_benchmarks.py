@@ -13,7 +13,9 @@ def test_the_paper_grid_has_627_patterns():
     assert len(set(kronecker.paper_grid())) == 627
 
 
-@pytest.mark.parametrize("suite", ["masks", "kronecker", "gpu-masks", "gpu-kronecker", "gpu-sample"])
+@pytest.mark.parametrize(
+    "suite", ["masks", "kronecker", "packed", "gpu-masks", "gpu-kronecker", "gpu-sample"]
+)
 def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
     main([suite, "--tiny", f"--json={tmp_path / 'rows.json'}"])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
@@ -33,6 +35,7 @@ def test_the_table_of_calls_has_ratios_and_targets(tmp_path):
     [
         ("masks", "transposable_mask", lambda w, n, m, solver: nm.nm_mask(w, n, m)),
         ("kronecker", "ks_matmul", lambda x, w: x),
+        ("packed-batches", "nm_matmul", lambda x, p: x),
     ],
 )
 def test_a_wrong_result_is_never_timed(suite, name, wrong, tmp_path, monkeypatch):

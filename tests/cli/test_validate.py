@@ -1,5 +1,6 @@
 """The `validate` command."""
 
+import contextlib
 from importlib import resources
 
 import numpy as np
@@ -24,7 +25,8 @@ def test_the_cases_reach_every_cuda_kernel():
     def run_all():
         for case in all_cases():
             if case.operation not in ("prune_layer", "factorize"):
-                with np.errstate(all="ignore"):  # No kernel runs, so the outputs are garbage.
+                # No kernel runs, so the outputs are garbage, which a function may refuse.
+                with np.errstate(all="ignore"), contextlib.suppress(ValueError):
                     case.error(np.asarray, np.asarray)
 
     files = {
@@ -40,6 +42,7 @@ def test_the_cases_reach_every_cuda_kernel():
         ("transposable_mask", lambda w, n, m, solver: nm.nm_mask(w, n, m), "exact", "MISMATCH"),
         ("tsenor_plan", lambda w, n, m, tau: w * np.nan, "plan", "MISMATCH"),
         ("apply_mask", np.multiply, "apply_mask", "MISMATCH"),
+        ("nm_matmul_grad", lambda x, p, dy: (dy @ p, p.values), "nm_matmul_grad", "MISMATCH"),
         ("nm_mask", lambda *args, **kwargs: 1 / 0, "nm_mask", "FAILED: ZeroDivisionError"),
     ],
 )

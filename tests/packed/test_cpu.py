@@ -1,0 +1,202 @@
+"""What only the CPU kernels can get wrong: bounds, scratch memory, threads and processors."""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+import nmsparse as nm
+from nmsparse import _cpu
+from nmsparse._backends import Packed
+from nmsparse._cpu import processor, team, threads
+from nmsparse._cpu.packed import batch as tiling
+from nmsparse._cpu.packed import convert
+from tests.devices import Host
+from tests.kronecker.ks_cases import BF16, F16, F32, F64, far_apart
+from tests.packed.cases import FEW, MANY, check_products, packed_on, sparse, whole_numbers
+
+CPU = Host("cpu")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs mprotect and fork")
+
+
+def guarded(array, at_end=True):
+    """A copy that ends, or starts, at a page that no one may touch."""
+    inner = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in 0, mmap.PAGESIZE + inner:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, memory, mmap.PAGESIZE + at_end * (inner - array.nbytes))
+    copy[...] = array
+    return copy
+
+
+@pytest.fixture
+def guarded_scratch(monkeypatch):
+    """Scratch memory of exactly the size asked for, full of NaN."""
+    for module in team, convert:
+        monkeypatch.setattr(module, "scratch", lambda size: guarded(np.full(size, 0xFF, np.uint8)))
+
+
+@posix
+@pytest.mark.parametrize("at_end", [False, True])
+def test_arrays_that_touch_the_edge_of_their_memory(guarded_scratch, at_end):
+    def view(array):
+        return guarded(array, at_end)
+
+    for dtype, shape, n, m in (BF16, (16, 64), 8, 16), (F32, (7, 45), 2, 3), (F64, (3, 8), 1, 4):
+        w, mask = sparse(shape, n, m, dtype, full=1)
+        p = packed_on(CPU, w, mask, n, m, view=view)
+        assert (nm.pack(view(w), n, m, mask=view(mask), pad=True).to_dense() == p.to_dense()).all()
+        for batch in 1, FEW, 17, MANY:
+            check_products(CPU, w, mask, p, batch, view=view)
+
+
+@posix
+@pytest.mark.parametrize("seed", range(8))
+def test_no_bitmap_takes_a_kernel_out_of_bounds(guarded_scratch, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(40):
+        m = int(rng.choice([4, 16, 64, rng.integers(1, 65)]))
+        n, dtype = int(rng.choice([1, rng.integers(1, m + 1)])), [BF16, F16, F32, F64][seed % 4]
+        shape = tuple(int(rng.choice([m, 64, rng.integers(1, 1200 if axis else 300)])) for axis in (0, 1))
+        w, mask = sparse(shape, n, m, dtype, full=1)
+        values, bitmap = nm.reference.pack(w, n, m, mask=mask)
+        noise = rng.integers(0, 256, bitmap.shape, np.uint8)
+        # The last kind keeps each row's count of bits, which is what lets a kernel read the row in place.
+        kinds = (
+            noise,
+            noise | 255,
+            bitmap ^ noise * (rng.random(bitmap.shape) < 0.01),
+            np.sort(bitmap, axis=1),
+        )
+        values, bitmap, w = (guarded(array, seed < 4) for array in (values, kinds[rng.integers(4)], w))
+        packed, batch = Packed(values, bitmap, shape[1], n, m, True), int(rng.choice([1, 5, 20, 140]))
+        dy, x = (guarded(whole_numbers((batch, size), dtype), seed < 4) for size in shape)
+        _cpu.nm_matmul(x, packed, dy, False)
+        _cpu.nm_matmul(dy, packed, x, True)
+        _cpu.nm_unpack(packed, w)
+        _cpu.nm_weight_grad(x, dy, packed)
+
+        bits = np.unpackbits(bitmap, axis=1, bitorder="little")
+        kept = bits[:, : shape[1]].astype(bool)
+        assert _cpu.nm_check(packed) == (nm.is_transposable(kept, n, m) and bits.sum() == kept.sum())
+        assert _cpu.nm_pack(np.zeros_like(w), guarded(kept, seed < 4), packed)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("budget", [1, 1 << 20])
+def test_a_batch_in_several_rounds(monkeypatch, dtype, budget):
+    monkeypatch.setattr(tiling, "_ROUND_BYTES", budget)
+    w, mask = sparse((40, 200), 2, 4, dtype)
+    assert len(tiling.rounds(2500, 200, 4)) > 1
+    check_products(CPU, w, mask, packed_on(CPU, w, mask, 2, 4), 2500)
+
+
+def test_offsets_beyond_32_bits(tmp_path):
+    names = (tmp_path / str(number) for number in range(100))
+
+    def spread(array):
+        return far_apart(array, next(names))
+
+    w, mask = sparse((3, 64), 8, 16, BF16, full=1)
+    p = packed_on(CPU, w, mask, 8, 16, view=spread)
+    assert (nm.pack(spread(w), 8, 16, mask=spread(mask), pad=True).to_dense() == p.to_dense()).all()
+    for batch in FEW, 17:
+        check_products(CPU, w, mask, p, batch, view=spread)
+
+
+def test_scratch_memory_does_not_grow_with_the_batch(monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 1)
+    w, mask = sparse((1024, 1024), 1, 16, F32)
+    p = packed_on(CPU, w, mask, 1, 16)
+
+    def peak(batch):
+        x = np.broadcast_to(np.float32(1), (batch, 1024))
+        tracemalloc.start()
+        size = nm.nm_matmul(x, p).nbytes
+        forward = tracemalloc.get_traced_memory()[1] - size
+        tracemalloc.reset_peak()
+        nm.nm_matmul_grad(x, p, x, need_dx=False)
+        backward = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return max(forward, backward)
+
+    peak(MANY)
+    assert peak(MANY) < w.nbytes / 2
+    assert peak(20480) < 1.05 * peak(2048)
+
+
+def results():
+    rng = np.random.default_rng(0)
+    _, mask = sparse((528, 1040), 8, 16)
+    p = nm.pack(mask * rng.standard_normal(mask.shape, F32), 8, 16)
+    found = [p.values, p.to_dense()]
+    for batch in 1, 6, 40, MANY:
+        y = nm.nm_matmul(x := rng.standard_normal((batch, 1040), F32), p)
+        found += y, *nm.nm_matmul_grad(x, p, y)
+    return [array.tobytes() for array in found]
+
+
+@pytest.fixture
+def torch_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("ours", "pytorchs"), [(7, 1), (2, 3), (7, 3)])
+def test_the_bits_do_not_depend_on_the_threads(monkeypatch, torch_threads, ours, pytorchs):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 1)
+    alone = results()
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", ours)
+    torch_threads(pytorchs)
+    assert results() == alone
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's team used")
+def test_pytorchs_team_does_the_work_where_it_has_several_threads(monkeypatch, torch_threads):
+    pooled = []
+    monkeypatch.setattr(team, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    for count in 2, 1:
+        torch_threads(count)
+        results()
+        assert bool(pooled) == (count == 1)
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_python_threads_and_a_child_forked_after_the_team_has_run(monkeypatch, torch_threads):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    torch_threads(2)
+    first = results()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(found == first for found in pool.map(lambda _: results(), range(3)))
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(results).get(timeout=120) == first
+
+
+def run_for(name, features, *checks):
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "tests.packed.other_processor", *checks]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.mark.skipif(not processor.HAS_AVX512, reason="the other tests run on AVX2 or less")
+def test_avx2():
+    assert run_for("haswell", "+avx2,+f16c,+fma", "registers", "products") == ["True", "False"]
+
+
+def test_a_processor_with_no_extensions_and_arm():
+    assert run_for("generic", "", "registers", "arm") == ["False", "False"]
