@@ -1,4 +1,4 @@
-"""``ks_matmul`` and ``transposable_mask`` for traced JAX code. The kernels work on XLA's own buffers."""
+"""The products and ``transposable_mask`` for traced JAX code. The kernels work on XLA's own buffers."""
 
 import functools
 import math
@@ -13,6 +13,9 @@ from ._checks import check_divisible
 from ._extras import needs_extra
 from .kronecker.patterns import Pattern, matrix_shape
 from .kronecker.product import result_shape
+from .packed import product as packed_product
+from .packed.layout import Layout
+from .packed.matrix import NMMatrix, parts_of, unchecked
 
 with needs_extra("jax", "nmsparse.jax"):
     import jax
@@ -21,7 +24,7 @@ with needs_extra("jax", "nmsparse.jax"):
     from jax.extend.core import Primitive
     from jax.interpreters import ad, batching, mlir
 
-__all__ = ["ks_matmul", "transposable_mask"]
+__all__ = ["ks_matmul", "nm_matmul", "transposable_mask"]
 
 
 def ks_matmul(x: Array, w: Array, *, batch_last: bool = False) -> Array:
@@ -34,11 +37,32 @@ def ks_matmul(x: Array, w: Array, *, batch_last: bool = False) -> Array:
     """
     x, w = jnp.asarray(x), jnp.asarray(w)
     shape = result_shape(x, {"w": w}, batch_last)
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        # In shard_map, make each vary over the other's axes too; JAX then sums its gradient across them.
-        x, w = x * jnp.ones_like(w, shape=()), w * jnp.ones_like(x, shape=())
+    x, w = _vary_alike(x, w)
     flat = (len(x), math.prod(x.shape[1:])) if batch_last else (math.prod(x.shape[:-1]), x.shape[-1])
     return _product_p.bind(x.reshape(flat), w, batch_last=bool(batch_last)).reshape(shape)
+
+
+def nm_matmul(x: Array, p: NMMatrix, *, values: Array = None, batch_last: bool = False) -> Array:
+    """:func:`nmsparse.nm_matmul` under ``jit``, ``vmap``, ``grad`` and ``jvp``, nested in any order.
+
+    ``values`` stands in for ``p.values``, so that it can be the parameter that is differentiated. ``p`` is a
+    pytree of its values and its bitmap, so it can also be an argument of a traced function.
+
+    Examples
+    --------
+    >>> from nmsparse import pack
+    >>> p = pack(jnp.array([[0.0, 8.0], [7.0, 0.0]]), 1, 2)
+    >>> jax.grad(lambda v: nm_matmul(jnp.array([1.0, 10.0]), p, values=v).sum())(p.values).ravel()
+    Array([10.,  1.], dtype=float32)
+    """
+    stored, bitmap, layout, transposed = parts_of(p)
+    x, values, bitmap = map(jnp.asarray, (x, stored if values is None else values, bitmap))
+    layout.operand(values, bitmap)
+    shape = packed_product.result_shape(x, values, layout, transposed, batch_last)
+    vectors = x.T if batch_last else x
+    vectors = vectors.reshape(math.prod(vectors.shape[:-1]), vectors.shape[-1])
+    y = _packed_product_p.bind(*_vary_alike(vectors, values, bitmap), layout=layout, transposed=transposed)
+    return (y.T if batch_last else y).reshape(shape)
 
 
 def transposable_mask(
@@ -60,6 +84,14 @@ def transposable_mask(
         out[...] = masks.transposable_mask(w, n, m, solver=solver, pad=pad, check_finite=False)
 
     return _call(solve, w.shape, bool, jax.lax.stop_gradient(w), vmap_method="expand_dims")
+
+
+def _vary_alike(*arrays: Array) -> tuple[Array, ...]:
+    """In shard_map, make each vary over the others' axes too; JAX then sums its gradient across them."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return arrays
+    one = math.prod(jnp.ones_like(array, np.uint8, shape=()) for array in arrays)
+    return tuple(array * one for array in arrays)
 
 
 def _call(
@@ -158,14 +190,75 @@ def _map_weight_gradient(
     return dw.reshape(size, *pattern), 0
 
 
+@functools.partial(jax.jit, static_argnames=("layout", "transposed"))
+def _packed_product(x: Array, values: Array, bitmap: Array, *, layout: Layout, transposed: bool) -> Array:
+    def multiply(out: Array, x: Array, values: Array, bitmap: Array) -> None:
+        packed_product.multiply(x, values, bitmap, layout, transposed, out=out)
+
+    return _call(multiply, (len(x), layout.shape[transposed]), x.dtype, x, values, bitmap)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "dtype"))
+def _packed_gradient(x: Array, dy: Array, bitmap: Array, *, layout: Layout, dtype: Any) -> Array:
+    def differentiate(out: Array, x: Array, dy: Array, bitmap: Array) -> None:
+        _, out[...] = packed_product.differentiate(x, out, bitmap, layout, dy, need_dx=False)
+
+    return _call(differentiate, layout.values_shape, dtype, x, dy, bitmap)
+
+
+def _map_in_turn(
+    primitive: Primitive, arrays: tuple[Array, ...], axes: tuple[int | None, ...], **options: Any
+) -> tuple[Array, int]:
+    def one(index: Array) -> Array:
+        operands = (
+            array if axis is None else jax.lax.dynamic_index_in_dim(array, index, axis, keepdims=False)
+            for array, axis in zip(arrays, axes, strict=True)
+        )
+        return primitive.bind(*operands, **options)
+
+    return jax.lax.map(one, jnp.arange(_mapped_size(arrays, axes))), 0
+
+
+def _map_packed_product(
+    arrays: tuple[Array, ...], axes: tuple[int | None, ...], **options: Any
+) -> tuple[Array, int]:
+    """Many inputs are one longer batch, and many matrices take turns."""
+    if tuple(axes[1:]) != (None, None):
+        return _map_in_turn(_packed_product_p, arrays, axes, **options)
+    x, size = arrays[0], _mapped_size(arrays, axes)
+    y = _packed_product_p.bind(_fold(x, axes[0], size, 0), *arrays[1:], **options)
+    return y.reshape(size, _one_of(x, axes[0]).shape[0], y.shape[1]), 0
+
+
 def _bilinear(name: str, run: Callable[..., Array], result_type: Any, map_rule: Any, *transposes: Any) -> Any:
+    """A primitive that is linear in each of its first two operands; any others are constants."""
     primitive = Primitive(name)
     primitive.def_impl(run)
     primitive.def_abstract_eval(result_type)
     mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=False))
     batching.primitive_batchers[primitive] = map_rule
-    ad.defbilinear(primitive, *transposes)
+    ad.primitive_jvps[primitive] = functools.partial(_bilinear_jvp, primitive)
+    ad.primitive_transposes[primitive] = functools.partial(_bilinear_transpose, transposes)
     return primitive
+
+
+def _bilinear_jvp(primitive: Primitive, operands: Any, tangents: Any, **options: Any) -> tuple[Array, Array]:
+    result = primitive.bind(*operands, **options)
+    terms = [
+        primitive.bind(*operands[:i], tangents[i], *operands[i + 1 :], **options)
+        for i in (0, 1)
+        if not isinstance(tangents[i], ad.Zero)
+    ]
+    return result, functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(result)
+
+
+def _bilinear_transpose(rules: Any, cotangent: Array, *operands: Any, **options: Any) -> list[Array]:
+    return [
+        rules[i](cotangent, *operands, **options)
+        if ad.is_undefined_primal(operand) and not isinstance(cotangent, ad.Zero)
+        else None
+        for i, operand in enumerate(operands)
+    ]
 
 
 # y, dx and dw are the three derivatives of one trilinear form, so each one's transposes are the other two.
@@ -184,4 +277,32 @@ _weight_gradient_p: Primitive = _bilinear(
     _map_weight_gradient,
     lambda w, x, dy, pattern, **layout: _product_p.bind(dy, w.swapaxes(1, 2), **layout),
     lambda w, x, dy, pattern, **layout: _product_p.bind(x, w, **layout),
+)
+_packed_product_p: Primitive = _bilinear(
+    "nmsparse_nm_matmul",
+    _packed_product,
+    lambda x, values, bitmap, layout, transposed: _type_like(x, (x.shape[0], layout.shape[transposed])),
+    _map_packed_product,
+    lambda dy, x, values, bitmap, layout, transposed: _packed_product_p.bind(
+        dy, values, bitmap, layout=layout, transposed=not transposed
+    ),
+    lambda dy, x, values, bitmap, layout, transposed: _packed_gradient_p.bind(
+        *((dy, x) if transposed else (x, dy)), bitmap, layout=layout, dtype=values.aval.dtype
+    ),
+)
+_packed_gradient_p: Primitive = _bilinear(
+    "nmsparse_nm_weight_gradient",
+    _packed_gradient,
+    lambda x, dy, bitmap, layout, dtype: _type_like(x, layout.values_shape).update(dtype=dtype),
+    lambda arrays, axes, **options: _map_in_turn(_packed_gradient_p, arrays, axes, **options),
+    lambda w, x, dy, bitmap, layout, dtype: _packed_product_p.bind(
+        dy, w, bitmap, layout=layout, transposed=True
+    ),
+    lambda w, x, dy, bitmap, layout, dtype: _packed_product_p.bind(
+        x, w, bitmap, layout=layout, transposed=False
+    ),
+)
+
+jax.tree_util.register_pytree_node(
+    NMMatrix, lambda p: (parts_of(p)[:2], parts_of(p)[2:]), lambda rest, arrays: unchecked(*arrays, *rest)
 )

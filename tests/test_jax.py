@@ -9,7 +9,8 @@ import pytest
 from jax.test_util import check_grads
 
 import nmsparse as nm
-from nmsparse.jax import ks_matmul, transposable_mask
+from nmsparse.jax import ks_matmul, nm_matmul, transposable_mask
+from tests.packed.cases import sparse
 
 PATTERN = (2, 3, 5, 7)
 COLUMNS = 70
@@ -110,14 +111,84 @@ expected = jax.jit(value_and_gradients(einsum_product))(x, w)
 assert_all_close(jax.jit(value_and_gradients(ks_matmul))(x, w), expected)
 by_shard = jax.shard_map(ks_matmul, mesh=mesh, in_specs=(P("batch"), P()), out_specs=P("batch"))
 assert_all_close(jax.jit(value_and_gradients(lambda x, w, batch_last: by_shard(x, w)))(x, w), expected)
+
+p = jax.tree.map(np.asarray, packed())
+ours, theirs = packed_products(p)
+by_shard = jax.shard_map(ours, mesh=mesh, in_specs=(P("batch"), P()), out_specs=P("batch"))
+found = jax.jit(value_and_gradients(lambda x, w, batch_last: by_shard(x, w)))(x, p.values)
+assert_all_close(found, jax.jit(value_and_gradients(theirs))(x, p.values))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
 
 
+def packed(dtype=np.float32, seed=0):
+    """A 12×70 matrix, with some unused slots."""
+    _, mask = sparse((12, COLUMNS), 2, 4, seed=seed)
+    with jax.ensure_compile_time_eval():
+        return nm.pack(jnp.where(mask, normal(*mask.shape, dtype=dtype) / 4, 0), 2, 4, pad=True)
+
+
+def packed_products(p, transposed=False):
+    """The product as a function of x and the values: ours, and in plain JAX."""
+    row, column, slot = nm.reference.packed.places(np.asarray(p.to_dense()) != 0, p.n, p.m)
+
+    def ours(x, values, batch_last=False):
+        return nm_matmul(x, p.T if transposed else p, values=values, batch_last=batch_last)
+
+    def theirs(x, values, batch_last=False):
+        w = jnp.zeros(p.shape, values.dtype).at[row, column].set(values[row, slot])
+        w = w.T if transposed else w
+        return w @ x if batch_last else x @ w.T
+
+    return ours, theirs
+
+
 @pytest.mark.parametrize(
-    ("options", "dtype"),
-    [({}, jnp.float32), ({}, jnp.bfloat16), ({"solver": "greedy"}, jnp.float32)],
+    ("shape", "transposed", "batch_last"),
+    [
+        ((2, 3, COLUMNS), False, False),
+        ((0, 12), True, False),
+        ((12, 20), True, True),
+        ((COLUMNS,), False, True),
+    ],
+)
+def test_a_packed_product_and_its_gradients_under_jit(shape, transposed, batch_last):
+    x, p = normal(*shape), packed()
+    ours, theirs = (jax.jit(value_and_gradients(f, batch_last)) for f in packed_products(p, transposed))
+    assert_all_close(ours(x, p.values), theirs(x, p.values))
+
+
+def test_second_derivatives_of_a_packed_product():
+    with jax.enable_x64():
+        p = packed(jnp.float64)
+        check_grads(packed_products(p, True)[0], (normal(3, 12, dtype=jnp.float64), p.values), order=2)
+
+
+@pytest.mark.parametrize("axes", [(1, None), (None, 0), (0, 2)])
+def test_vmap_over_inputs_or_packed_values(axes):
+    p = packed()
+    arrays = [
+        normal(*shape) if axis is None else normal(*shape[:axis], 3, *shape[axis:])
+        for shape, axis in zip(((4, COLUMNS), p.values.shape), axes, strict=True)
+    ]
+    ours, theirs = (jax.jit(jax.vmap(value_and_gradients(f), axes)) for f in packed_products(p))
+    assert_all_close(ours(*arrays), theirs(*arrays))
+
+
+def test_a_packed_matrix_is_a_pytree_and_half_values_meet_float32():
+    x, matrices = normal(5, 12), [packed(jnp.bfloat16, seed).T for seed in (0, 1)]
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *matrices)
+    assert_all_close(
+        jax.jit(jax.vmap(nm_matmul, (None, 0)))(x, stacked), [nm.nm_matmul(x, p) for p in matrices]
+    )
+    gradient = jax.grad(lambda p: nm_matmul(x, p).sum(), allow_int=True)(matrices[0])
+    _, wanted = nm.nm_matmul_grad(x, matrices[0], jnp.ones((5, COLUMNS)))
+    np.testing.assert_array_equal(gradient.values, wanted, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"), [({}, jnp.float32), ({}, jnp.bfloat16), ({"solver": "greedy"}, jnp.float32)]
 )
 def test_masks_under_jit_and_vmap_equal_plain_ones(options, dtype):
     w = normal(10, 3, 12, dtype=dtype)
@@ -145,6 +216,9 @@ def test_only_an_untraced_mask_checks_for_nan():
     [
         (lambda a: ks_matmul(a, normal(*PATTERN)), ValueError, r"needs \(\.\.\., 70\)"),
         (lambda a: ks_matmul(a, normal(1, 6, 6, 1, dtype=jnp.float16)), TypeError, "float16"),
+        (lambda a: nm_matmul(a, packed()), ValueError, r"needs \(\.\.\., 70\)"),
+        (lambda a: nm_matmul(a, packed(), values=a), ValueError, r"values has shape \(6, 6\)"),
+        (lambda a: nm_matmul(a, a), TypeError, "p must be an NMMatrix"),
         (lambda a: transposable_mask(a, 2, 4), ValueError, "pad=True"),
         (lambda a: transposable_mask(a, 4, 2), ValueError, "n=4, m=2"),
         (lambda a: transposable_mask(a, 1, 2, solver="best"), ValueError, "solver must be"),
