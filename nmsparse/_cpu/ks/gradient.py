@@ -123,16 +123,19 @@ class _ByTiles:
         inputs = [0 if array is None else address(array) for array in (x, dy, dx, *weights)]
         stretches = -(-self.batch // self.stretch)
         if stretches == 1:
-            total = self._sum_stretches(inputs, dws, 0, 1)
+            total = self._zeroed_rows(1)
+            self._sum_stretches(inputs, dws, 0, total)
         else:
             total = self._sum_in_order(inputs, dws, stretches)
         for dw, (real, shape, strides), offset in zip(dws, self.sums, self.offsets, strict=True):
             if dw is not None:
                 _store(dw, np.ndarray(shape, real, total, offset, strides))
 
-    def _sum_stretches(self, inputs: list[int], dws: Sequence[_Result], first: int, count: int) -> np.ndarray:
-        """Differentiate ``count`` stretches from the ``first`` on, and return a row of sums for each."""
-        sums = aligned_zeros((count, self.row_bytes // self.real.itemsize), self.real)
+    def _zeroed_rows(self, count: int) -> np.ndarray:
+        return aligned_zeros((count, self.row_bytes // self.real.itemsize), self.real)
+
+    def _sum_stretches(self, inputs: list[int], dws: Sequence[_Result], first: int, sums: np.ndarray) -> None:
+        """Differentiate one stretch for each row of ``sums``, from the ``first`` on."""
         start = address(sums)
         outputs = [0 if dw is None else start + offset for dw, offset in zip(dws, self.offsets, strict=True)]
         arguments = (
@@ -145,16 +148,19 @@ class _ByTiles:
         def run(start: int, stop: int) -> None:
             kernels.backward(*arguments, scratch(self.size), start, stop)
 
-        run_in_parts(run, count * self.sections, count * self.cycles)
-        return sums
+        run_in_parts(run, len(sums) * self.sections, len(sums) * self.cycles)
 
     @np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow in silence.
     def _sum_in_order(self, inputs: list[int], dws: Sequence[_Result], stretches: int) -> np.ndarray:
         at_once = max(1, min(thread_count(), MAX_PARTIAL_BYTES // self.row_bytes))
-        total = np.zeros(self.row_bytes // self.real.itemsize, self.real)
+        rows = self._zeroed_rows(1 + min(at_once, stretches))
+        total = rows[0]
         for first in range(0, stretches, at_once):
-            for sums in self._sum_stretches(inputs, dws, first, min(at_once, stretches - first)):
+            partials = rows[1:][: stretches - first]
+            self._sum_stretches(inputs, dws, first, partials)
+            for sums in partials:
                 total += sums
+                sums[:] = 0
         return total
 
 
