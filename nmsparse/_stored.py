@@ -3,14 +3,20 @@
 The command writes this description and the loader for transformers reads it, so it needs neither.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ._arrays import Array
 from ._checks import check_pattern
+from .packed import NMMatrix
 from .packed.layout import Layout
 
 QUANT_METHOD = "nmsparse"
 FORMAT_VERSION = 1
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+Headers = Mapping[str, tuple[str, tuple[int, ...]]]
+"""The dtype, as safetensors names it, and the shape of each array in a checkpoint."""
 
 
 class PackedTensor(NamedTuple):
@@ -42,6 +48,37 @@ class PackedTensor(NamedTuple):
 def bitmap_key(name: str) -> str:
     """The key of the bitmap whose values are stored under `name`."""
     return f"{name}_bitmap"
+
+
+def damaged(name: str, where: object, cause: object) -> ValueError:
+    return ValueError(f"{name!r} in {where} is damaged: {cause}")
+
+
+def check_array(
+    headers: Headers, name: str, where: object, shape: tuple[int, ...], dtypes: Sequence[str] = _FLOATS
+) -> None:
+    """Refuse an array that is missing, or is not what the description says."""
+    if name not in headers:
+        raise damaged(name, where, "config.json describes it, but no file holds it")
+    dtype, found = headers[name]
+    if found != shape or dtype not in dtypes:
+        raise damaged(
+            name, where, f"it is {dtype} of shape {found}, not {' or '.join(dtypes)} of shape {shape}"
+        )
+
+
+def check_packed(headers: Headers, name: str, where: object, tensor: PackedTensor) -> None:
+    check_array(headers, name, where, tensor.values_shape)
+    check_array(headers, bitmap_key(name), where, tensor.bitmap_shape, ["U8"])
+
+
+def checked_matrix(name: str, where: object, tensor: PackedTensor, values: Array, bitmap: Array) -> NMMatrix:
+    """The matrix with these arrays, laid out as the dense tensor is, once its bitmap has been checked."""
+    try:
+        matrix = NMMatrix(values, bitmap, tensor.shape, tensor.n, tensor.m, transposable=tensor.transposable)
+    except ValueError as error:
+        raise damaged(name, where, str(error).partition("; ")[0]) from None
+    return matrix.T if tensor.transposed else matrix
 
 
 def describe(tensors: Mapping[str, PackedTensor], layers: Mapping[str, Any] | None = None) -> dict[str, Any]:

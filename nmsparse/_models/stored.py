@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .. import _arrays
+from .names import targets
 from .runner import Runner, State, named_tensors
 
 _LOCAL_AND_SAFE = {"local_files_only": True, "trust_remote_code": False}
@@ -123,19 +124,12 @@ class StoredModel:
 def _find_recipes(model: Any, stored: Collection[str]) -> dict[str, _Recipe]:
     """For each of the model's tensors that can be loaded, how; by transformers' own conversion mapping."""
     mapping = get_model_conversion_mapping(model)
-    renamings = [step for step in mapping if isinstance(step, loading.WeightRenaming)]
-    converters = [step for step in mapping if isinstance(step, loading.WeightConverter)]
+    converters = [step for step in mapping if isinstance(step, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    expected, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+    expected = model.state_dict(keep_vars=True)
     recipes: dict[str, _Recipe] = {}
-    for name in sorted(stored, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, expected)
-        if target not in expected and name in expected:
-            target, pattern = name, None
-        if target in expected:
-            recipes.setdefault(target, _Recipe(target, [], by_pattern.get(pattern))).sources.append(
-                (name, pattern)
-            )
+    for name, (key, pattern) in targets(model, mapping, stored).items():
+        recipes.setdefault(key, _Recipe(key, [], by_pattern.get(pattern))).sources.append((name, pattern))
     for recipe in [recipe for recipe in recipes.values() if recipe.converter]:
         first, *others = recipe.converter.target_patterns
         recipes |= {recipe.target.replace(first, other): recipe for other in others}

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import _stored
 from .._stored import PackedTensor, bitmap_key
-from ..packed import NMMatrix, pack
+from ..packed import pack
 from ..pruning.layer import Pruned, keep
 from .shards import Entry, Shard, Slot, make_slot
 
@@ -63,8 +63,10 @@ class Tensor:
         """The dense values. A bitmap is checked on the way."""
         if not self.packing:
             return self.entries[0].read()
-        matrix = self._read_packed(self.packing)
-        return (matrix.T if self.packing.transposed else matrix).to_dense()
+        values, bitmap = (entry.read() for entry in self.entries)
+        return _stored.checked_matrix(
+            self.name, self.entries[1].path, self.packing, values, bitmap
+        ).to_dense()
 
     def read_with_mask(self) -> Pruned:
         """The values and the kept positions, which for a dense tensor can only be its nonzeros."""
@@ -73,15 +75,6 @@ class Tensor:
             return keep(values, values != 0)
         bits = np.unpackbits(self.entries[1].read(), axis=1, count=self.packing.shape[1], bitorder="little")
         return Pruned(values, (bits.T if self.packing.transposed else bits).view(bool))
-
-    def _read_packed(self, packing: PackedTensor) -> NMMatrix:
-        values, bitmap = (entry.read() for entry in self.entries)
-        try:
-            return NMMatrix(
-                values, bitmap, packing.shape, packing.n, packing.m, transposable=packing.transposable
-            )
-        except ValueError as error:
-            raise ValueError(f"{self.name!r} in {self.entries[1].path} is damaged: {_cause(error)}") from None
 
 
 def encode(name: str, pruned: Pruned, packing: PackedTensor | None) -> tuple[np.ndarray, ...]:
@@ -93,7 +86,7 @@ def encode(name: str, pruned: Pruned, packing: PackedTensor | None) -> tuple[np.
         matrix = pack(w, packing.n, packing.m, mask=mask, transposable=packing.transposable, pad=True)
     except ValueError as error:
         turned = ", as (out, in)," if packing.transposed else ""
-        cause = _cause(error).removeprefix("mask ")
+        cause = str(error).partition(";")[0].removeprefix("mask ")  # its advice is for a caller in Python
         raise ValueError(
             f"{name!r}{turned} {cause}; prune it first, or see --pattern and --ordinary"
         ) from None
@@ -112,7 +105,7 @@ def described_in(config: Mapping[str, Any], shards: Iterable[Shard], config_path
     return {name: packing for each in descriptions for name, packing in _stored.packed_tensors(*each).items()}
 
 
-def decode_entries(shards: Iterable[Shard], encoding: Encoding) -> dict[str, Tensor]:
+def decode_entries(shards: Iterable[Shard], encoding: Encoding, where: Path) -> dict[str, Tensor]:
     """The tensors that the shards' entries make up, in order. A bitmap may lie in another shard."""
     entries: dict[str, Entry] = {}
     for entry in (entry for shard in shards for entry in shard.entries):
@@ -120,8 +113,10 @@ def decode_entries(shards: Iterable[Shard], encoding: Encoding) -> dict[str, Ten
         if entries.setdefault(name, entry) is not entry:
             raise ValueError(f"{name!r} is in both {entries[name].path} and {entry.path.name}; name one file")
     tensors = {name: Tensor((entry,)) for name, entry in entries.items()}
+    headers = {name: (entry.slot.dtype, entry.slot.shape) for name, entry in entries.items()}
     for name, packing in encoding.items():
-        tensors[name] = _packed_tensor(name, packing, entries)
+        _stored.check_packed(headers, name, where, packing)
+        tensors[name] = Tensor((entries[name], entries[bitmap_key(name)]), packing)
         del tensors[bitmap_key(name)]
     for name, tensor in tensors.items():
         bitmap = entries.get(bitmap_key(name))
@@ -133,30 +128,7 @@ def decode_entries(shards: Iterable[Shard], encoding: Encoding) -> dict[str, Ten
     return tensors
 
 
-def _packed_tensor(name: str, packing: PackedTensor, entries: Mapping[str, Entry]) -> Tensor:
-    for key in name, bitmap_key(name):
-        if key not in entries:
-            raise ValueError(f"the checkpoint is damaged: it describes {name!r} as packed, but lacks {key!r}")
-    found = entries[name], entries[bitmap_key(name)]
-    if not found[0].is_float:
-        raise ValueError(
-            f"{name!r} in {found[0].path} is damaged: packed values cannot be {found[0].slot.dtype}"
-        )
-    for entry, slot in zip(found, _slots(name, found[0].slot.dtype, packing), strict=True):
-        if entry.slot != slot:
-            raise ValueError(
-                f"{slot.name!r} in {entry.path} is {entry.slot.dtype} {entry.slot.shape}, but "
-                f"{packing.layout} needs {slot.dtype} {slot.shape}"
-            )
-    return Tensor(found, packing)
-
-
 def _slots(name: str, dtype: str, packing: PackedTensor) -> tuple[Slot, Slot]:
     return make_slot(name, dtype, packing.values_shape), make_slot(
         bitmap_key(name), "U8", packing.bitmap_shape
     )
-
-
-def _cause(error: ValueError) -> str:
-    """An array function's message, without its advice to a caller in Python."""
-    return str(error).partition(";")[0]

@@ -96,7 +96,7 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
 def _open_file(path: Path) -> Checkpoint:
     stamps = {file: stamp(file) for file in (path, names.report_path(path, is_file=True)) if file.exists()}
     shards = (open_shard(path),)
-    return Checkpoint(path, shards, decode_entries(shards, described_in({}, shards, path)), stamps)
+    return Checkpoint(path, shards, decode_entries(shards, described_in({}, shards, path), path), stamps)
 
 
 def _open_folder(folder: Path) -> Checkpoint:
@@ -133,7 +133,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     return Checkpoint(
         folder,
         shards,
-        decode_entries(shards, described_in(config, shards, folder / CONFIG)),
+        decode_entries(shards, described_in(config, shards, folder / CONFIG), folder),
         {folder / name: stamps[name] for name in stamps if name not in left_out},
         config,
         index,

@@ -58,7 +58,7 @@ class FileJob:
         return Pruned(*map(sparsity.from_matrices, pruned)), {"retained_magnitude": retained}
 
     def saved_tensors(self, path: Path) -> dict[str, Tensor]:
-        return decode_entries([open_shard(path)], self.encoding)
+        return decode_entries([open_shard(path)], self.encoding, path)
 
     def sound_receipt(self, path: Path) -> dict[str, Any] | None:
         """The receipt of an earlier run of this job, if what it wrote is at `path` and unchanged."""

@@ -18,12 +18,12 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import _stored
+from .._models.names import Target, targets
 from .._stored import PackedTensor
 from ..torch import PackedLinear
 from ..torch.dense import count_owners, dense_weight, is_conv1d, is_dense, obstacle
 from ._files import Files
 from ._layers import build_layer
-from ._names import Target, targets
 
 _NAMES_SHOWN = 6
 
@@ -52,7 +52,7 @@ class Loader(HfQuantizer):
         description, where = self.quantization_config.to_dict(), self._files.folder / "config.json"
         self._packed, self._entries = _stored.contents(description, where)
         for name, tensor in self._packed.items():
-            self._files.check_packed(name, tensor)
+            _stored.check_packed(self._files.entries, name, self._files.folder, tensor)
         # By stored name: the model's key and the layer that will take it, or None if it is to be expanded.
         self._places: dict[str, tuple[str, nn.Module | None]] = {}
 
@@ -123,7 +123,7 @@ class Loader(HfQuantizer):
         if dense is None:
             raise self._files.damaged(name, "the model has no linear layer for it")
         shape, bias = tuple(dense_weight(dense).shape), self._prepare_bias(model, name, target.key)
-        self._files.check(name, (0, shape[1]))
+        _stored.check_array(self._files.entries, name, self._files.folder, (0, shape[1]))
         try:
             layer = build_layer(self._entries[name], shape, bias)
         except (TypeError, ValueError) as error:
@@ -139,7 +139,7 @@ class Loader(HfQuantizer):
 
     def _reserve(self, model: Any, name: str, key: str, layer: nn.Module | None) -> None:
         place = model.get_parameter_or_buffer(key)
-        place.data = place.new_empty(self._files.entries[name].shape)
+        place.data = place.new_empty(self._files.entries[name][1])
         self._places[name] = key, layer
 
     def _own_keys(self, name: str) -> list[str]:
@@ -149,7 +149,9 @@ class Loader(HfQuantizer):
         return [key for key in keys if key not in ("weight", "bias")]
 
     def _expand(self, name: str, loaded: Tensor) -> Tensor:
-        return self._files.expand(name, self._packed[name], loaded) if name in self._packed else loaded
+        if name not in self._packed:
+            return loaded
+        return self._files.matrix(name, self._packed[name], loaded).to_dense().contiguous()
 
     def _install(self, model: Any, name: str, path: str, layer: nn.Module) -> None:
         dense = model.get_submodule(path)
