@@ -6,24 +6,10 @@ nothing about them. Masks see (batch, rows, columns) arrays, and products see ma
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ._arrays import Array
-
-
-class Packed(NamedTuple):
-    """A packed matrix W of ``len(values)`` rows, as docs/packed.md describes it.
-
-    Its arrays have the right shapes, but the bitmap may hold anything. Results are then unspecified, yet no
-    kernel leaves its arrays. No result depends on a slot of ``values`` that the bitmap leaves unused.
-    """
-
-    values: Array
-    bitmap: Array
-    columns: int
-    n: int
-    m: int
-    transposable: bool
+from ._operands import Packed
 
 
 class Backend(Protocol):

@@ -14,7 +14,7 @@ from transformers.core_model_loading import (
 
 
 class Target(NamedTuple):
-    """Where a stored tensor goes. With a `pattern`, its converter splits, merges or permutes it on the way."""
+    """Where a stored tensor goes. With a `pattern`, a converter splits, merges or permutes it."""
 
     key: str
     pattern: str | None = None

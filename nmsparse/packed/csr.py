@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import accumulator
-from .._backends import Packed
+from .._operands import Packed
 from .bands import band_height, host_bands
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._arrays import Array
-from .._backends import Packed
+from .._operands import Packed
 from .bands import band_height, host_bands
 
 

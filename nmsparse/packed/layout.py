@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import _arrays
 from .._arrays import Array
-from .._backends import Packed
 from .._checks import check_integer, check_pattern
+from .._operands import Packed
 
 _BYTES = (np.dtype(np.uint8),)
 

@@ -8,6 +8,7 @@ import numpy as np
 from .. import _arrays, _backends
 from .._arrays import Array
 from .._checks import check_divisible
+from .._operands import Packed
 from .._products import linear_operator
 from .csr import compressed_rows
 from .faults import bitmap_fault, stray_weight
@@ -260,6 +261,6 @@ def nm_matmul_grad(
     return differentiate(x, values, bitmap, layout, dy, transposed, batch_last, need_dx, need_dw)
 
 
-def _check_bitmap(packed: _backends.Packed, on_gpu: bool, name: str) -> None:
+def _check_bitmap(packed: Packed, on_gpu: bool, name: str) -> None:
     if packed.bitmap.size and not _backends.select(on_gpu).nm_check(packed):
         raise ValueError(bitmap_fault(packed, name))

@@ -177,11 +177,12 @@ def _prune_with_gram(
     return keep(restored[:, : w.shape[1]], xp.ascontiguousarray(mask[:, : w.shape[1]]))
 
 
-def _working_dtype(array: Array) -> type:
-    return np.float64 if array.dtype == np.float64 else np.float32
+def _working_dtype(array: Array) -> np.dtype:
+    """A Gram matrix may hold integers."""
+    return _arrays.accumulator(array.dtype if _arrays.is_float(array.dtype) else np.dtype(np.float32))
 
 
-def _normalised(xp: ModuleType, name: str, array: Array, dtype: type) -> tuple[Array, float]:
+def _normalised(xp: ModuleType, name: str, array: Array, dtype: np.dtype) -> tuple[Array, float]:
     """Divide by the largest magnitude, so that squares neither overflow nor vanish; return that too."""
     array = array.astype(_working_dtype(array), order="C")
     require_finite(xp, name, array)
@@ -190,7 +191,7 @@ def _normalised(xp: ModuleType, name: str, array: Array, dtype: type) -> tuple[A
     return array.astype(dtype, copy=False), scale
 
 
-def _unit_gram(xp: ModuleType, gram: Array, dtype: type) -> Array:
+def _unit_gram(xp: ModuleType, gram: Array, dtype: np.dtype) -> Array:
     """The Gram matrix with a mean diagonal of 1. If no input was ever active, all count alike."""
     gram, scale = _normalised(xp, "gram", gram, dtype)
     if scale == 0:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array
-from .._backends import Packed
+from .._operands import Packed
 from ..packed import pack
 from ..packed.layout import Layout
 from ..packed.product import differentiate, expand, multiply

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._backends import Packed
 from nmsparse._cuda import packed as kernels
 from nmsparse._cuda import runtime
 from nmsparse._cuda.packed import product
+from nmsparse._operands import Packed
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, VIEWS, assert_exact, far_apart
 
 FEW, MANY = 3, product.MAX_FEW_VECTORS + 1

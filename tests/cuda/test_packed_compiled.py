@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from nmsparse._backends import Packed
 from nmsparse._cuda import packed as kernels
 from nmsparse._cuda import plans
 from nmsparse._cuda.packed import product
+from nmsparse._operands import Packed
 from tests.cuda import sass
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
 

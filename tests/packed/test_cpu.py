@@ -16,10 +16,10 @@ import torch
 
 import nmsparse as nm
 from nmsparse import _cpu
-from nmsparse._backends import Packed
 from nmsparse._cpu import processor, team, threads
 from nmsparse._cpu.packed import batch as tiling
 from nmsparse._cpu.packed import convert
+from nmsparse._operands import Packed
 from tests.devices import Host
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, far_apart
 from tests.packed.cases import FEW, MANY, check_products, packed_on, sparse, whole_numbers

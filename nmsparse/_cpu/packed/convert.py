@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import int64, uint8
 
-from ..._backends import Packed
+from ..._operands import Packed
 from ..formats import magnitude_bits
 from ..jit import inline, kernel
 from ..ks.tiles import Vectors

@@ -7,7 +7,7 @@ import numpy as np
 from numba import int64, uint8
 
 from ..._arrays import accumulator
-from ..._backends import Packed
+from ..._operands import Packed
 from ..formats import FLOAT32
 from ..jit import inline
 from ..ks.tiles import Vectors, read_run, write_run

@@ -10,7 +10,7 @@ import numpy as np
 from numba import int64
 
 from ..._arrays import accumulator
-from ..._backends import Packed
+from ..._operands import Packed
 from ..jit import inline
 from ..ks.tiles import Vectors, write_run
 from ..processor import REGISTER_BYTES

@@ -7,7 +7,7 @@ import numpy as np
 from numba import int64
 
 from ..._arrays import accumulator
-from ..._backends import Packed
+from ..._operands import Packed
 from ..jit import inline
 from ..ks.tiles import Vectors, staging_pitch, store_tile
 from ..processor import REGISTER_BYTES

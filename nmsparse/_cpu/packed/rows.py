@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numba import int64, uint8, uint16, uint32, uint64
 
-from ..._backends import Packed
+from ..._operands import Packed
 from ..formats import format_of
 from ..jit import helper, inline
 from ..ks.lookahead import LINE_BYTES

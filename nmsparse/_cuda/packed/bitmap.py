@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._backends import Packed
+from ..._operands import Packed
 from .. import runtime
 from ..plans import layout, strided
 from ..runtime import WARP, Array, ceil_div

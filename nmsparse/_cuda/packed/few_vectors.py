@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..._backends import Packed
+from ..._operands import Packed
 from .. import partial_sums, runtime
 from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout, strided, wave
 from ..runtime import Array, ceil_div

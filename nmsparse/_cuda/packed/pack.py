@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..._backends import Packed
+from ..._operands import Packed
 from .. import runtime
 from ..plans import PLANS_KEPT, Launch, Layout, layout, strided
 from ..runtime import Array

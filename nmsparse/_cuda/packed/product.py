@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._backends import Packed
+from ..._operands import Packed
 from .. import cublas, runtime
 from ..ks import ks_forward, ks_tiling
 from ..plans import even_slices

@@ -1,0 +1,20 @@
+"""What a back end is given beside plain arrays."""
+
+from typing import NamedTuple
+
+from ._arrays import Array
+
+
+class Packed(NamedTuple):
+    """A packed matrix W of ``len(values)`` rows, as docs/packed.md describes it.
+
+    Its arrays have the right shapes, but the bitmap may hold anything. Results are then unspecified, yet no
+    kernel leaves its arrays. No result depends on a slot of ``values`` that the bitmap leaves unused.
+    """
+
+    values: Array
+    bitmap: Array
+    columns: int
+    n: int
+    m: int
+    transposable: bool

@@ -1,0 +1,118 @@
+"""The direction of imports, as docs/architecture.md gives it."""
+
+import ast
+import importlib.util
+import os
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "nmsparse"
+
+# Each part may import those in later rows, and those in its own row that BESIDE allows.
+ROWS = [
+    "__main__",
+    "cli",
+    "checkpoint",
+    "transformers",
+    "_models",
+    "torch jax",
+    "_stored",
+    "pruning",
+    "masks kronecker packed",
+    "_constrained _products",
+    "_backends",
+    "_cpu _cuda",
+    "_operands",
+    "_arrays _selection _scores",
+    "_checks _extras _lazy kernels_cu reference",
+]
+ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row.split()}
+BESIDE = {("kronecker", "masks")}
+# The only parts that may import each library.
+USERS = {
+    "torch": {"_arrays", "torch", "transformers", "_models"},
+    "transformers": {"transformers", "_models"},
+    "jax": {"_arrays", "jax"},
+    "numba": {"_cpu"},
+    "safetensors": {"checkpoint", "transformers"},
+    "nmsparse.reference": {"cli"},
+    "nmsparse._cpu": {"_backends"},
+    "nmsparse._cuda": {"_backends"},
+}
+
+FILES = [
+    Path(parent, name)
+    for parent, _, names in os.walk(PACKAGE, followlinks=True)
+    for name in names
+    if name.endswith(".py")
+]
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imports_in(path):
+    """Each dotted name that the file imports, and the name that it binds. Lazy re-exports are left out."""
+    package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    if path.name == "__init__.py":
+        tree.body = [
+            n for n in tree.body if not (isinstance(n, ast.If) and ast.unparse(n.test) == "TYPE_CHECKING")
+        ]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, alias.asname or alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((f"{module}.{alias.name}", alias.asname or alias.name) for alias in node.names)
+
+
+def is_module(dotted):
+    path = PACKAGE.parent.joinpath(*dotted.split("."))
+    return path.is_dir() or path.with_suffix(".py").exists()
+
+
+def is_private(name):
+    """A named tuple's public methods have an underscore too."""
+    return name.startswith("_") and not name.startswith("__") and not hasattr(namedtuple("Any", ""), name)
+
+
+def test_every_part_has_a_row():
+    assert {part_of(path) for path in FILES} - {"__init__"} == ROW_OF.keys()
+
+
+@pytest.mark.parametrize("part", ROW_OF)
+def test_imports_run_down(part):
+    faults = []
+    for path in (path for path in FILES if part_of(path) == part):
+        for dotted, _ in imports_in(path):
+            library, other, *_ = [*dotted.split("."), ""]
+            other = other or "pruning"  # the highest part whose names the package itself exports
+            if library == "nmsparse" and other in (part, "__version__"):
+                continue
+            if library == "nmsparse" and ROW_OF.get(other, 0) <= ROW_OF[part] and (part, other) not in BESIDE:
+                faults.append((path.name, dotted))
+            if part not in USERS.get(f"nmsparse.{other}" if library == "nmsparse" else library, {part}):
+                faults.append((path.name, dotted))
+    assert not faults
+
+
+def test_the_references_need_only_numpy_and_scipy():
+    files = [path for path in FILES if part_of(path) == "reference"]
+    libraries = {dotted.split(".")[0] for path in files for dotted, _ in imports_in(path)}
+    assert libraries - sys.stdlib_module_names == {"nmsparse", "numpy", "scipy"}
+
+
+def test_no_module_uses_a_private_name_of_another():
+    faults = []
+    for path in FILES:
+        ours = {bound: dotted for dotted, bound in imports_in(path) if dotted.startswith("nmsparse.")}
+        faults += [(path.name, d) for d in ours.values() if is_private(d.split(".")[-1]) and not is_module(d)]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and is_private(node.attr) and isinstance(node.value, ast.Name):
+                faults += [(path.name, ast.unparse(node))] * (node.value.id in ours)
+    assert not faults
