@@ -33,6 +33,10 @@ class _HostMemory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
     __slots__ = ("storage",)
 
 
+class _NoPlainMemory(TypeError, ValueError):
+    """A ValueError too, which is what callers catch for a tensor on the wrong device, such as meta."""
+
+
 def _is_tensor(kind: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(kind, torch.Tensor)
@@ -162,7 +166,7 @@ def _is_read_only(kind: Any) -> bool:
 
 
 def _no_plain_memory(name: str, reason: str) -> TypeError:
-    return TypeError(
+    return _NoPlainMemory(
         f"{name} {reason}, so its values are not in plain memory; pass an ordinary dense tensor "
         "(from full_tensor() for a DTensor, to_dense() for a sparse one)"
     )

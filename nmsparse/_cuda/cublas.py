@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import partial_sums, runtime
+from .._arrays import accumulator
+from . import runtime
 from .plans import PLANS_KEPT, Layout, layout
 from .runtime import Array
 
@@ -78,7 +79,7 @@ def _plan(a: Layout, b: Layout, out: Layout) -> _Gemm | None:
     count = out.shape[0] if len(out.shape) == 3 else 1
     if not (left and right and result) or max(*sizes, count) > MAX_INT:
         return None
-    scalars = np.array([0, 1], partial_sums.accumulator(a.dtype))
+    scalars = np.array([0, 1], accumulator(a.dtype))
     return _Gemm(swapped, (left_transposed, right_transposed), sizes, (left, right, result), count, scalars)
 
 

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from .._arrays import accumulator
 from . import runtime
 from .plans import PLANS_KEPT, RESIDENT_THREADS, Launch, Layout, layout, strided
 from .runtime import Array, ceil_div
@@ -15,10 +16,6 @@ CARD = runtime.Limits(multiprocessors=132, shared_per_block=227 << 10, shared_pe
 WAVE_THREADS = CARD.multiprocessors * RESIDENT_THREADS
 THREADS = 256
 TEAM = 8
-
-
-def accumulator(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
 def empty(count: int, total: Array) -> Array:

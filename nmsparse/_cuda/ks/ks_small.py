@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ..._arrays import accumulator
 from .. import partial_sums, runtime
 from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
 from ..runtime import WARP, Array, ceil_div
@@ -42,7 +43,7 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
     """Launch a launch, in the kernel's own names."""
     a, b, c, d = w.shape
     batch, batch_inner = x.shape[0], x.batch_inner
-    sum_size = partial_sums.accumulator(w.dtype).itemsize
+    sum_size = accumulator(w.dtype).itemsize
     vector = VECTOR_BYTES // w.dtype.itemsize
     if not batch_inner:
         vector = math.gcd(vector, d)
