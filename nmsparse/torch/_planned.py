@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .. import _arrays, _backends
@@ -27,7 +28,8 @@ class _Plan(NamedTuple):
     dtype: np.dtype
     matrix: Any
     y_shape: tuple[int, ...]
-    result_shape: tuple[int, ...]
+    result_shape: tuple[int, ...] | None  # if it differs
+    give: Callable[[np.ndarray], Tensor]
 
 
 class Planned:
@@ -60,12 +62,12 @@ class Planned:
             return self._checked(x, weights, *constants)
         plan = self._plans.get(key)
         if plan and address:
-            x_shape, x_strides, span, dtype, matrix, y_shape, result_shape = plan
+            x_shape, x_strides, span, dtype, matrix, y_shape, result_shape, give = plan
             if (x.storage_offset() + span) * dtype.itemsize <= x.untyped_storage().nbytes():
                 vectors = np.ndarray(x_shape, dtype, _ALL_MEMORY, address - 1, x_strides)
                 y = np.empty(y_shape, dtype)
                 getattr(_backends.select(False), self._name)(vectors, matrix, y, False)
-                return from_host(y if y_shape == result_shape else y.reshape(result_shape))
+                return give(y if result_shape is None else y.reshape(result_shape))
         result = self._checked(x, weights, *constants)
         if key not in self._plans:
             if len(self._plans) >= MAX_PLANS:
@@ -90,4 +92,6 @@ class Planned:
             for a, t in zip(arrays, tensors, strict=True)
         ]
         matrix, y_shape = self._matrix(views, *settings), (len(vectors), shape[-1])
-        return _Plan(vectors.shape, vectors.strides, span, vectors.dtype, matrix, y_shape, shape)
+        give = from_host if x.dtype == torch.bfloat16 else torch.from_numpy
+        result = y_shape, None if shape == y_shape else shape, give
+        return _Plan(vectors.shape, vectors.strides, span, vectors.dtype, matrix, *result)

@@ -15,7 +15,7 @@ is_autocast_on = torch._C._is_any_autocast_enabled
 def is_traced() -> bool:
     """Whether something records or transforms the operations that run now."""
     return (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()

@@ -23,6 +23,13 @@ def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
     assert any("met" in row for row in rows)
 
 
+def test_generation_is_timed_for_the_packed_and_both_dense_models(tmp_path):
+    main(["generate", "--tiny", f"--json={tmp_path / 'rows.json'}"])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    packed, half, full = (row["MB"] for row in rows if row.get("tokens_per_s", 0) > 0)
+    assert packed < half < full
+
+
 def test_the_table_of_calls_has_ratios_and_targets(tmp_path):
     main(["calls", "--tiny", f"--json={tmp_path / 'rows.json'}"])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]

@@ -111,6 +111,9 @@ def test_two_processes_train_like_one(tmp_path):
     model, optimizer = start_training()
     for step in range(STEPS):
         take_step(model, optimizer, step)
+    nm.transposable_mask(
+        torch.ones(4, 4), 2, 4, within=torch.ones(4, 4).bool()
+    )  # Compiled once, not by both.
     run_on_two_ranks(run_cases, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)

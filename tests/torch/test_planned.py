@@ -60,6 +60,13 @@ def test_later_calls_still_refuse_what_has_no_memory_or_another_layout(layer):
             layer(bad)
 
 
+def test_later_calls_give_bfloat16_and_can_be_exported(layer):
+    x = torch.randn(2, 3, 16)
+    assert_close(torch.export.export(layer, (x,), strict=False).module()(-x), layer(-x))
+    layer, x = layer.bfloat16(), x.bfloat16()
+    assert_close(layer(x), layer(x), atol=0, rtol=0)
+
+
 def test_few_plans_are_kept(monkeypatch):
     monkeypatch.setattr(_planned, "MAX_PLANS", 4)
     layer = nmt.MonarchLinear(16, 16)

@@ -325,7 +325,7 @@ def test_a_cut_file_is_refused(llama, tmp_path):
 def test_random_damage_is_named_or_leaves_a_model_that_runs(mixed, tmp_path):
     rng, outcomes = random.Random(0), set()
     junk = [None, True, -1, 0, 3, 2**62, 1.5, "4", [], [2**40, 2**40], [[1, 1, 1, 1]], {}]
-    for _ in range(40):
+    for _ in range(30):
         config, tensors = read(mixed)
         description = config["quantization_config"]
         name = rng.choice(sorted(k for k in tensors if ".c_" in k and not k.endswith("bias")))

@@ -102,19 +102,22 @@ def shard_one_rank(rank, folder):
     model.save_pretrained(folder / "second", is_main_process=rank == 0, state_dict=state)
 
 
-def test_a_reloaded_model_trains_under_fsdp2_and_is_saved_again(tmp_path):
-    make_mixed("gpt2")[0].save_pretrained(tmp_path / "first")
-    expected = load(tmp_path / "first")
-    take_step(expected)
-    run_on_two_ranks(shard_one_rank, tmp_path)
-    found = load(tmp_path / "second")
-    assert kinds(found) == kinds(expected)
-    assert_close(dict(found.state_dict()), dict(expected.state_dict()), atol=1e-4, rtol=0)
+def run_one_rank(rank, folder):
+    shard_one_rank(rank, folder)
+    train_one_rank(rank, folder)
 
 
-def test_two_processes_train_like_one_with_no_wrapping_by_hand(tmp_path):
+def test_two_processes_train_like_one_under_trainer_and_from_a_reloaded_model_under_fsdp2(tmp_path):
+    """Starting ranks is slow, so one pair runs both."""
     expected = trained(make_trainer(tmp_path))
-    run_on_two_ranks(train_one_rank, tmp_path)
+    make_mixed("gpt2")[0].save_pretrained(tmp_path / "first")
+    unsharded = load(tmp_path / "first")
+    take_step(unsharded)
+    run_on_two_ranks(run_one_rank, tmp_path)
+
     first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, expected, atol=1e-4, rtol=0)
+    saved = load(tmp_path / "second")
+    assert kinds(saved) == kinds(unsharded)
+    assert_close(dict(saved.state_dict()), dict(unsharded.state_dict()), atol=1e-4, rtol=0)
