@@ -37,7 +37,8 @@ from .slabs import DENSE_OUTPUTS, Block, Slab, add_product, fill_slab, skipping_
 FEW_VECTORS = 4 * VECTORS
 """Up to so many vectors, expanding the weights in registers is faster than making tiles and slabs."""
 
-_OUTPUTS, _INPUTS = 256, 192
+# A slab's outputs and inputs. Under a narrow tile, expanding W is most of the work, and likes long rows.
+_SLAB, _NARROW_SLAB, _NARROW_TRANSPOSED_SLAB = (256, 192), (128, 384), (512, 64)
 # Half of a first-level cache, which another thread may share; more where an output would have few terms.
 _PANEL_BYTES, _SPARSE_PANEL_BYTES = 16 << 10, 24 << 10
 
@@ -65,7 +66,10 @@ def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) ->
         multiply_few(x, packed, y, transposed)
         return
     real, inputs, outputs = accumulator(x.dtype), x.shape[1], y.shape[1]
-    plan, memory = _plan(outputs, packed.n, packed.m, real.itemsize, transposed, thread_count())
+    slab = _SLAB
+    if 2 * len(x) <= tile_length(real.itemsize):
+        slab = _NARROW_TRANSPOSED_SLAB if transposed else _NARROW_SLAB
+    plan, memory = _plan(slab, outputs, packed.n, packed.m, real.itemsize, transposed, thread_count())
     for part in rounds(len(x), inputs, real.itemsize):
         batch = len(x[part])
         items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
@@ -77,9 +81,9 @@ def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) ->
 
 @functools.lru_cache(KEPT_PLANS)
 def _plan(
-    all_outputs: int, n: int, m: int, itemsize: int, transposed: bool, threads: int
+    slab: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool, threads: int
 ) -> tuple[Plan, int]:
-    outputs, inputs = whole_groups(share_of(all_outputs, threads, 64, _OUTPUTS), m), whole_groups(_INPUTS, m)
+    outputs, inputs = whole_groups(share_of(all_outputs, threads, 64, slab[0]), m), whole_groups(slab[1], m)
     depth = panel_depth(m, _PANEL_BYTES if 2 * n >= m else _SPARSE_PANEL_BYTES)
     padded = round_up(outputs + DENSE_OUTPUTS, 16)
     height, width = (inputs, outputs) if transposed else (padded, inputs)

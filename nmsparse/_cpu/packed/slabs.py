@@ -99,9 +99,9 @@ def transpose_masks(masks: Any, words: Any, pitch: int, columns: int, first: int
 
 @inline
 def skipping_pays(w: Stored, width: int, real: Any) -> bool:
-    """Compare the instructions for an entry of W. Finding a kept weight takes 7, for any width."""
+    """A kept weight costs 7 instructions more than its registers; a dense entry, about a quarter more."""
     registers = width // lanes_of(real)
-    return w.n * (registers + 7) <= w.m * (3 * registers + 1) // 2
+    return 4 * w.n * (registers + 7) <= 5 * w.m * registers
 
 
 @helper
