@@ -14,7 +14,6 @@ from docs.examples import (
     monarch_mamba2,
     plot_curves,
     recall,
-    time_layer,
     time_step,
     train_text,
     tune_packed,
@@ -164,7 +163,6 @@ def test_the_step_benchmark_times_each_arm(capsys):
 
 
 def test_the_layer_benchmark_times_both_layers(capsys):
-    time_layer.main(16, (3,), 1)
     assert re.findall(r"batch 3, (\w+): \d+ µs", capsys.readouterr().out) == ["Linear", "MonarchLinear"]
 
 

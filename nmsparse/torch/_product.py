@@ -131,7 +131,7 @@ class Product:
 
 
 def operator(name: str, schema: str, kernel: Callable[..., Any]) -> Any:
-    """Register a kernel. The schema is spelled out, as PyTorch 2.6 cannot infer one from `list[Tensor]`."""
+    """Register a kernel as the operator ``nmsparse::NAME``."""
     return torch.library.custom_op(f"nmsparse::{name}", kernel, mutates_args=(), schema=schema)
 
 

@@ -77,6 +77,11 @@ def test_tensors_of_other_kinds(kind):
     assert_refused(KINDS[kind](torch.ones(8, 8)))
 
 
+def test_a_meta_tensor_is_a_value_error_too():
+    with pytest.raises(ValueError, match="on the device meta"):
+        nm.transposable_mask(torch.ones(8, 8, device="meta"), 2, 4)
+
+
 def test_a_quantised_tensor():
     assert_refused(torch.quantize_per_tensor(torch.ones(8, 8), 0.1, 0, torch.qint8), "dtype torch.qint8")
 
