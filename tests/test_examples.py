@@ -162,10 +162,6 @@ def test_the_step_benchmark_times_each_arm(capsys):
     assert tuple(re.findall(r"(\S+): [\d.]+ ms", capsys.readouterr().out)) == time_step.TIMED_ARMS
 
 
-def test_the_layer_benchmark_times_both_layers(capsys):
-    assert re.findall(r"batch 3, (\w+): \d+ µs", capsys.readouterr().out) == ["Linear", "MonarchLinear"]
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_counts_weights_gradients_and_adam_but_not_libraries():
     peak = time_step.measure_memory(

@@ -47,7 +47,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, n
     [
         ("a.txt", "café au lait".encode("cp1252"), "Windows-1252, save it as UTF-8"),
         ("a.txt", rb"{\rtf1\ansi hello}", "rich text"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-9], "not a whole gzip file"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-9], "not a whole gzip file"),
         ("a.parquet", b"PAR1 cut", "not a whole Parquet file"),
         ("a.csv", b"id,body\n1,a\n", "line 2: there is no field text.*'id', 'body'.*--text-field"),
         ("a.csv", b"text\na, b\n", "line 2: it has 2 cells"),
