@@ -79,7 +79,8 @@ def _show_storage(report: dict[str, Any], rows: list[tuple[str, str]], destinati
         rows.append(("stored dense", f"{len(names)}: {reason} ({', '.join(names[:_NAMES_SHOWN])}{more})"))
     if sizes := report.get("bytes"):
         before, after = sizes["source"], sizes["saved"]
-        advice = "; --packed stores only the kept weights" if before == after and not dense else ""
+        could_shrink = round(after / before, 2) == 1 and not report["settings"].get("packed")
+        advice = "; --packed stores only the kept weights" if could_shrink else ""
         rows.append(("size", f"{_size(before)} before, {_size(after)} after ({after / before:.2f}x){advice}"))
     if report["left_out_files"]:
         rows.append(("not copied", ", ".join(report["left_out_files"])))
