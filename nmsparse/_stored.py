@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ._arrays import Array
 from ._checks import check_pattern
 from .packed import NMMatrix
-from .packed.layout import Layout
+from .packed.layout import PackedLayout
 
 QUANT_METHOD = "nmsparse"
 FORMAT_VERSION = 1
@@ -33,8 +33,8 @@ class PackedTensor(NamedTuple):
         return (self.shape[1], self.shape[0]) if self.transposed else self.shape
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.shape, self.n, self.m, self.transposable)
+    def layout(self) -> PackedLayout:
+        return PackedLayout(self.shape, self.n, self.m, self.transposable)
 
     @property
     def values_shape(self) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from ._extras import needs_extra
 from .kronecker.patterns import Pattern, matrix_shape
 from .kronecker.product import result_shape
 from .packed import product as packed_product
-from .packed.layout import Layout
+from .packed.layout import PackedLayout
 from .packed.matrix import NMMatrix, parts_of, unchecked
 
 with needs_extra("jax", "nmsparse.jax"):
@@ -191,7 +191,9 @@ def _map_weight_gradient(
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "transposed"))
-def _packed_product(x: Array, values: Array, bitmap: Array, *, layout: Layout, transposed: bool) -> Array:
+def _packed_product(
+    x: Array, values: Array, bitmap: Array, *, layout: PackedLayout, transposed: bool
+) -> Array:
     def multiply(out: Array, x: Array, values: Array, bitmap: Array) -> None:
         packed_product.multiply(x, values, bitmap, layout, transposed, out=out)
 
@@ -199,7 +201,7 @@ def _packed_product(x: Array, values: Array, bitmap: Array, *, layout: Layout, t
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "dtype"))
-def _packed_gradient(x: Array, dy: Array, bitmap: Array, *, layout: Layout, dtype: Any) -> Array:
+def _packed_gradient(x: Array, dy: Array, bitmap: Array, *, layout: PackedLayout, dtype: Any) -> Array:
     def differentiate(out: Array, x: Array, dy: Array, bitmap: Array) -> None:
         _, out[...] = packed_product.differentiate(x, out, bitmap, layout, dy, need_dx=False)
 

@@ -12,7 +12,7 @@ from .._operands import Packed
 _BYTES = (np.dtype(np.uint8),)
 
 
-class Layout(NamedTuple):
+class PackedLayout(NamedTuple):
     """All that describes a packed matrix of ``shape`` (out, in), apart from its arrays."""
 
     shape: tuple[int, int]
@@ -42,12 +42,12 @@ class Layout(NamedTuple):
         return Packed(values, bitmap, self.shape[1], self.n, self.m, self.transposable)
 
 
-def check_layout(shape: Any, n: Any, m: Any, transposable: Any) -> Layout:
-    """A :class:`Layout` from a caller's arguments."""
+def check_layout(shape: Any, n: Any, m: Any, transposable: Any) -> PackedLayout:
+    """A :class:`PackedLayout` from a caller's arguments."""
     try:
         rows, columns = (check_integer("shape", size) for size in shape)
     except (TypeError, ValueError):
         raise TypeError(f"shape must be two integers, (out, in), got {shape!r}") from None
     if min(rows, columns) < 0:
         raise ValueError(f"shape cannot be negative, got {(rows, columns)}")
-    return Layout((rows, columns), *check_pattern(n, m), bool(transposable))
+    return PackedLayout((rows, columns), *check_pattern(n, m), bool(transposable))

@@ -12,7 +12,7 @@ from .._operands import Packed
 from .._products import linear_operator
 from .csr import compressed_rows
 from .faults import bitmap_fault, stray_weight
-from .layout import Layout, check_layout
+from .layout import PackedLayout, check_layout
 from .product import differentiate, expand, multiply
 
 
@@ -153,14 +153,14 @@ class NMMatrix:
         return linear_operator(self.shape, values.dtype, xp, product)
 
 
-def unchecked(values: Array, bitmap: Array, layout: Layout, transposed: bool = False) -> NMMatrix:
+def unchecked(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> NMMatrix:
     """A matrix from arrays that are known to be sound, or that hold no data yet."""
     p = object.__new__(NMMatrix)
     p._values, p._bitmap, p._layout, p._transposed = values, bitmap, layout, transposed
     return p
 
 
-def parts_of(p: NMMatrix) -> tuple[Array, Array, Layout, bool]:
+def parts_of(p: NMMatrix) -> tuple[Array, Array, PackedLayout, bool]:
     """The inverse of :func:`unchecked`."""
     if not isinstance(p, NMMatrix):
         raise TypeError(f"p must be an NMMatrix, got {type(p).__name__}; make one with pack")

@@ -9,14 +9,14 @@ import numpy as np
 from .. import _arrays, _backends
 from .._arrays import Array
 from .._products import check_like_result, product_shape
-from .layout import Layout
+from .layout import PackedLayout
 
 
 def multiply(
     x: Array,
     values: Array,
     bitmap: Array,
-    layout: Layout,
+    layout: PackedLayout,
     transposed: bool = False,
     batch_last: bool = False,
     out: Array = None,
@@ -45,7 +45,7 @@ def differentiate(
     x: Array,
     values: Array,
     bitmap: Array,
-    layout: Layout,
+    layout: PackedLayout,
     dy: Array,
     transposed: bool = False,
     batch_last: bool = False,
@@ -72,7 +72,7 @@ def differentiate(
         return call.give(dx), call.give(dw)
 
 
-def expand(values: Array, bitmap: Array, layout: Layout, transposed: bool = False) -> Array:
+def expand(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> Array:
     """As :meth:`NMMatrix.to_dense`."""
     with _arrays.borrow(values=values, bitmap=bitmap) as call:
         packed = layout.operand(*call.arrays)
@@ -83,7 +83,7 @@ def expand(values: Array, bitmap: Array, layout: Layout, transposed: bool = Fals
 
 
 def result_shape(
-    x: Array, values: Array, layout: Layout, transposed: bool, batch_last: bool
+    x: Array, values: Array, layout: PackedLayout, transposed: bool, batch_last: bool
 ) -> tuple[int, ...]:
     """Check ``x``, which needs only a dtype and a shape, and give the shape of the product."""
     _arrays.check_dtype("x", x, _arrays.FLOATS)

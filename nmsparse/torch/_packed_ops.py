@@ -12,7 +12,7 @@ from torch import Tensor
 from .._arrays import Array
 from .._operands import Packed
 from ..packed import pack
-from ..packed.layout import Layout
+from ..packed.layout import PackedLayout
 from ..packed.product import differentiate, expand, multiply
 from ._planned import Planned
 from ._product import Product, operator
@@ -20,8 +20,8 @@ from ._product import Product, operator
 _CONSTANTS = "Tensor bitmap, SymInt columns, int n, int m, bool transposable"
 
 
-def _layout(bitmap: Tensor, columns: int, n: int, m: int, transposable: bool) -> Layout:
-    return Layout((bitmap.shape[0], columns), n, m, transposable)
+def _layout(bitmap: Tensor, columns: int, n: int, m: int, transposable: bool) -> PackedLayout:
+    return PackedLayout((bitmap.shape[0], columns), n, m, transposable)
 
 
 def _multiply(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> Tensor:

@@ -36,7 +36,7 @@ _ROWS_AHEAD = 8
 _CYCLES_PER_ENTRY = 0.3
 
 
-class Plan(NamedTuple):
+class FewPlan(NamedTuple):
     """An item has ``outputs`` outputs. The rest places the buffers in scratch memory."""
 
     outputs: int
@@ -64,7 +64,7 @@ def multiply_few(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool)
 def _plan(
     x_shape: tuple[int, int], outputs: int, m: int, itemsize: int, transposed: bool, threads: int
 ) -> tuple[tuple[int, ...], int, float, int]:
-    """The fields of a :class:`Plan`, then the items, cycles and memory of the whole product."""
+    """The fields of a :class:`FewPlan`, then the items, cycles and memory of the whole product."""
     batch, inputs = x_shape
     if transposed:
         share = width = whole_groups(share_of(outputs, threads, 128, 2048), m)
@@ -96,7 +96,7 @@ class Lines(NamedTuple):
 
 
 @inline
-def _open_rows(starts: Any, memory: int, plan: Plan, w: Stored, top: int, span: Span, real: Any) -> Rows:
+def _open_rows(starts: Any, memory: int, plan: FewPlan, w: Stored, top: int, span: Span, real: Any) -> Rows:
     """Rows beyond the matrix keep nothing."""
     words = pointer(memory + plan.words_at, int64)
     for r in range(ROWS):
@@ -183,7 +183,7 @@ def _add_rows(outputs: Lines, inputs: Lines, rows: Rows, count: Any, format: int
 
 @inline
 def _for_each_vector(
-    step: Any, outputs: Any, inputs: Any, plan: Plan, rows: Rows, batch: int, format: int, real: Any
+    step: Any, outputs: Any, inputs: Any, plan: FewPlan, rows: Rows, batch: int, format: int, real: Any
 ) -> None:
     for first in range(0, batch, VECTORS):
         their_outputs = Lines(outputs + first * plan.output_pitch, plan.output_pitch)
@@ -205,7 +205,7 @@ def _multiply_few(
     transposed: bool,
     real: Any,
 ) -> None:
-    x, w, y, plan = Vectors(*x_fields), Stored(*w_fields), Vectors(*y_fields), Plan(*fields)
+    x, w, y, plan = Vectors(*x_fields), Stored(*w_fields), Vectors(*y_fields), FewPlan(*fields)
     inputs, outputs = pointer(memory + plan.inputs_at, real), pointer(memory + plan.outputs_at, real)
     starts, padded = local(int64, 1, ROWS), 1 if x.batch == 1 else -(-x.batch // VECTORS) * VECTORS
     for vector in range(padded):

@@ -50,7 +50,7 @@ from .rows import (
 _ROWS, _COLUMNS, _PANEL_BYTES = 256, 384, 24 << 10
 
 
-class Plan(NamedTuple):
+class GradientPlan(NamedTuple):
     """An item has ``rows`` × ``columns`` entries of W. The rest lays out scratch memory."""
 
     rows: int
@@ -82,7 +82,7 @@ def nm_weight_grad(x: np.ndarray, dy: np.ndarray, packed: Packed) -> None:
 
 
 @functools.lru_cache(KEPT_PLANS)
-def _plan(all_rows: int, m: int, itemsize: int, threads: int) -> tuple[Plan, int]:
+def _plan(all_rows: int, m: int, itemsize: int, threads: int) -> tuple[GradientPlan, int]:
     rows, columns = share_of(all_rows, threads, 16, _ROWS), whole_groups(_COLUMNS, m)
     depth, pitch, words = panel_depth(m, _PANEL_BYTES), pitch_for(columns), words_for(columns)
     offsets, memory = lay_out(
@@ -92,10 +92,10 @@ def _plan(all_rows: int, m: int, itemsize: int, threads: int) -> tuple[Plan, int
         rows * 8,
         columns * itemsize,
     )
-    return Plan(rows, columns, depth, pitch, words, *offsets), memory
+    return GradientPlan(rows, columns, depth, pitch, words, *offsets), memory
 
 
-class Block(NamedTuple):
+class PanelRows(NamedTuple):
     """Rows of W in a panel: their bits, their tile of dy, and how far each has got in ``sums``."""
 
     rows: int
@@ -106,7 +106,7 @@ class Block(NamedTuple):
 
 
 @inline
-def _dot_panel(block: Block, panel: Panel, registers: Any, real: Any) -> None:
+def _dot_panel(block: PanelRows, panel: Panel, registers: Any, real: Any) -> None:
     """The micro-kernel: add to each row's sums from its end onward, and move the end past them."""
     for r in range(block.rows):
         look_ahead(panel, r)
@@ -144,7 +144,7 @@ def _write_row(dw: Vectors, earlier: int, first: int, slots: Any, count: int, re
 def _differentiate_block(item: int, memory: int, arrays: Any, earlier: int, fields: Any, real: Any) -> None:
     x_fields, dy_fields, w_fields, dw_fields = arrays
     x, dy, w, dw = Tiles(*x_fields), Tiles(*dy_fields), Stored(*w_fields), Vectors(*dw_fields)
-    plan = Plan(*fields)
+    plan = GradientPlan(*fields)
     sums, words = pointer(memory + plan.sums_at, real), pointer(memory + plan.words_at, int64)
     masks, ends = pointer(memory + plan.masks_at, int64), pointer(memory + plan.ends_at, int64)
     spans = -(-w.columns // plan.columns)
@@ -166,7 +166,9 @@ def _differentiate_block(item: int, memory: int, arrays: Any, earlier: int, fiel
             following = (
                 (tile, span.left + k + plan.depth) if k + plan.depth < span.width else (tile + 1, span.left)
             )
-            block = Block(rows, masks + k // plan.depth * rows, feature_of(dy, tile, top, real), sums, ends)
+            block = PanelRows(
+                rows, masks + k // plan.depth * rows, feature_of(dy, tile, top, real), sums, ends
+            )
             panel = panel_of(x, tile, span.left + k, *following, real)
             with_constant_width(_dot_panel, (block, panel), tile_width(x, tile, real), real)
 

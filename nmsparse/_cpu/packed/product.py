@@ -43,7 +43,7 @@ _SLAB, _NARROW_SLAB, _NARROW_TRANSPOSED_SLAB = (256, 192), (128, 384), (512, 64)
 _PANEL_BYTES, _SPARSE_PANEL_BYTES = 16 << 10, 24 << 10
 
 
-class Plan(NamedTuple):
+class SlabPlan(NamedTuple):
     """A slab has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs. The rest is for scratch."""
 
     outputs: int
@@ -82,7 +82,7 @@ def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) ->
 @functools.lru_cache(KEPT_PLANS)
 def _plan(
     slab: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool, threads: int
-) -> tuple[Plan, int]:
+) -> tuple[SlabPlan, int]:
     outputs, inputs = whole_groups(share_of(all_outputs, threads, 64, slab[0]), m), whole_groups(slab[1], m)
     depth = panel_depth(m, _PANEL_BYTES if 2 * n >= m else _SPARSE_PANEL_BYTES)
     padded = round_up(outputs + DENSE_OUTPUTS, 16)
@@ -94,17 +94,19 @@ def _plan(
         -(-inputs // depth) * padded * 8,
         max(width * itemsize + REGISTER_BYTES, 8 * staging_pitch.py_func(outputs) * itemsize),
     )
-    return Plan(outputs, inputs, depth, TILES, padded, pitch_for(width), words_for(width), *offsets), memory
+    return SlabPlan(
+        outputs, inputs, depth, TILES, padded, pitch_for(width), words_for(width), *offsets
+    ), memory
 
 
 @inline
-def _sums_of(memory: int, plan: Plan, tile: int, real: Any) -> Any:
+def _sums_of(memory: int, plan: SlabPlan, tile: int, real: Any) -> Any:
     return pointer(memory + plan.sums_at + tile % plan.tiles * plan.padded_outputs * TILE_BYTES, real)
 
 
 @inline
 def _block_of(
-    memory: int, plan: Plan, outputs: int, inputs: int, first: int, transposed: bool, real: Any
+    memory: int, plan: SlabPlan, outputs: int, inputs: int, first: int, transposed: bool, real: Any
 ) -> Block:
     """The block for the panel from the slab's ``first`` input."""
     output_stride, input_stride = (1, plan.slab_pitch) if transposed else (plan.slab_pitch, 1)
@@ -116,7 +118,7 @@ def _block_of(
 @team_kernel
 def _multiply_tiles(item: int, memory: int, arrays: Any, fields: Any, transposed: bool, real: Any) -> None:
     x_fields, w_fields, y_fields = arrays
-    x, w, y, plan = Tiles(*x_fields), Stored(*w_fields), Vectors(*y_fields), Plan(*fields)
+    x, w, y, plan = Tiles(*x_fields), Stored(*w_fields), Vectors(*y_fields), SlabPlan(*fields)
     words, staging = pointer(memory + plan.words_at, int64), memory + plan.staging_at
     slab = Slab(pointer(memory + plan.slab_at, real), plan.slab_pitch, words, plan.words_pitch, staging)
     blocks, all_inputs = -(-y.features // plan.outputs), w.rows if transposed else w.columns
