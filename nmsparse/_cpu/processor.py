@@ -10,3 +10,5 @@ CONVERTS_FLOAT16 = "+f16c" in _features.split(",") or _triple.startswith(("aarch
 
 REGISTER_BYTES = 64 if HAS_AVX512 else 32
 """The width of a vector register. Where registers are narrower still, LLVM uses them in pairs."""
+
+LINE_BYTES = 64

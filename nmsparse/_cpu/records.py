@@ -10,6 +10,9 @@ from numba.core import types
 
 from .simd import I64, primitive
 
+KEPT_PLANS = 256
+"""Each function remembers so many plans, by the layouts of its arrays."""
+
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_OFFSET = object.__basicsize__
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from numba.core import cgutils, types
 
 from ..jit import helper, inline
+from ..lookahead import advance
 from ..networks import columns_of
+from ..processor import LINE_BYTES
 from ..simd import (
     I64,
     Vector,
@@ -16,14 +18,13 @@ from ..simd import (
     clear,
     emit_call,
     emit_load,
-    itemsize,
     lane_sum,
     multiply_add,
     prefetch,
     primitive,
     store,
 )
-from .lookahead import LINE_BYTES, advance
+from ..tiles import line_length
 
 NARROW_BLOCK = 6
 """Up to this c, a block's row would leave most of a line empty, so its gradient is summed along the batch."""
@@ -40,12 +41,6 @@ class Factor(NamedTuple):
     stride_j: int
     stride_k: int
     stride_l: int
-
-
-@inline
-def line_length(tile: Any) -> int:
-    """The values in a cache line, which is the width of the micro-kernel."""
-    return LINE_BYTES // itemsize(tile)
 
 
 @primitive

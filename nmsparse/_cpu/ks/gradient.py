@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ..._arrays import accumulator
-from ..records import address
+from ..processor import LINE_BYTES
+from ..records import KEPT_PLANS, address
 from ..threads import aligned_zeros, run_in_parts, scratch, thread_count
 from . import kernels, operands, sections
 from .factors import NARROW_BLOCK
 from .kernels import Layout
-from .lookahead import LINE_BYTES
 from .product import ks_matmul, multiply
 
 # dw is summed over at most this many stretches of the batch, which are then added in order.
@@ -52,7 +52,7 @@ def _differentiate(
         ks_matmul(dy, [w.swapaxes(1, 2) for w in factors], dx, batch_last=False)
 
 
-@functools.lru_cache(operands.KEPT_PLANS)
+@functools.lru_cache(KEPT_PLANS)
 def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Callable[..., None]:
     x, dy, dx, *factors = map(Layout._make, layouts)
     itemsize = accumulator(x.dtype).itemsize

@@ -12,12 +12,12 @@ from numba import int64, uint32
 
 from ..formats import format_of
 from ..jit import inline, kernel
+from ..lookahead import CURSOR_FIELDS, CURSORS
 from ..records import as_row, read_record
 from ..simd import clear, local, pointer
+from ..tiles import Vectors, load_tile, look_ahead, store_tile
 from .factors import Factor, add_weight_gradient, apply_block_diagonal, apply_factor, apply_to_vector
-from .lookahead import CURSOR_FIELDS, CURSORS
 from .sections import SLOT_OVERHANG, Tiling
-from .tiles import Vectors, load_tile, look_ahead, store_tile
 
 _TILING_FIELDS, _VECTOR_FIELDS = len(Tiling._fields), len(Vectors._fields)
 # The batches of vectors: the input, then the product or its gradient, then the input's gradient.

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._arrays import accumulator
+from ..processor import LINE_BYTES
 from .kernels import Layout
-from .lookahead import LINE_BYTES
 from .sections import Patterns, Tiling
 
-KEPT_PLANS = 256
 # Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.
 SMALL_BATCH = 32
 

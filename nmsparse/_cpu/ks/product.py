@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..._arrays import accumulator
-from ..records import address
+from ..processor import LINE_BYTES
+from ..records import KEPT_PLANS, address
 from ..threads import aligned_zeros, run_in_parts, scratch
 from . import kernels, operands, sections
 from .kernels import Layout
-from .lookahead import LINE_BYTES
 
 # Up to this batch, most of a tile would be padding.
 FEW_VECTORS = 4
@@ -36,7 +36,7 @@ def multiply(*arrays: np.ndarray) -> None:
     _choose_product(*[(array.dtype, array.shape, array.strides) for array in arrays])(*arrays)
 
 
-@functools.lru_cache(operands.KEPT_PLANS)
+@functools.lru_cache(KEPT_PLANS)
 def _choose_product(*layouts: Any) -> _Product:
     x, y, *factors = map(Layout._make, layouts)
     real = accumulator(x.dtype)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .lookahead import LINE_BYTES
+from ..processor import LINE_BYTES
 
 Patterns = tuple[tuple[int, ...], ...]
 

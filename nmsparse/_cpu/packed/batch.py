@@ -12,12 +12,11 @@ from numba import int64, uint8
 
 from ..._arrays import accumulator
 from ..jit import helper, inline
-from ..ks.lookahead import LINE_BYTES
-from ..ks.tiles import Vectors, load_tile, staging_pitch
-from ..processor import REGISTER_BYTES
+from ..processor import LINE_BYTES, REGISTER_BYTES
 from ..records import address
 from ..simd import Static, clear, local, pointer, prefetch
 from ..team import run_on_team, team_kernel
+from ..tiles import Vectors, load_tile, staging_pitch
 from .planning import round_up, vector_fields
 from .registers import lanes_of
 from .rows import bit_field

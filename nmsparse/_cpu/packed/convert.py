@@ -8,7 +8,6 @@ from numba import int64, uint8
 from ..._operands import Packed
 from ..formats import magnitude_bits
 from ..jit import inline, kernel
-from ..ks.tiles import Vectors
 from ..records import address
 from ..simd import (
     bits,
@@ -26,6 +25,7 @@ from ..simd import (
 )
 from ..strided import gather, word_type
 from ..threads import run_in_parts, scratch
+from ..tiles import Vectors
 from .planning import vector_fields
 from .rows import (
     Span,

@@ -10,12 +10,13 @@ from ..._arrays import accumulator
 from ..._operands import Packed
 from ..formats import FLOAT32
 from ..jit import inline
-from ..ks.tiles import Vectors, read_run, write_run
 from ..processor import HAS_AVX512, REGISTER_BYTES
+from ..records import KEPT_PLANS
 from ..simd import Static, clear, lane_sum, local, multiply_add, pointer, prefetch, size, store, unroll
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
-from .planning import KEPT_PLANS, lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
+from ..tiles import Vectors, read_run, write_run
+from .planning import lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
 from .registers import (
     MOST_LANES,
     STEP,

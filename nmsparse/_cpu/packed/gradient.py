@@ -12,12 +12,12 @@ from numba import int64
 from ..._arrays import accumulator
 from ..._operands import Packed
 from ..jit import inline
-from ..ks.tiles import Vectors, write_run
 from ..processor import REGISTER_BYTES
-from ..records import address
+from ..records import KEPT_PLANS, address
 from ..simd import clear, count_bits, pointer, size
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
+from ..tiles import Vectors, write_run
 from .batch import (
     Panel,
     Tiles,
@@ -32,7 +32,7 @@ from .batch import (
     tile_width,
     with_constant_width,
 )
-from .planning import KEPT_PLANS, lay_out, pitch_for, share_of, vector_fields, whole_groups
+from .planning import lay_out, pitch_for, share_of, vector_fields, whole_groups
 from .registers import add_dot_products, lanes_of, load_registers
 from .rows import (
     Span,

@@ -5,10 +5,8 @@ import math
 import numpy as np
 
 from ..formats import format_of
-from ..ks.lookahead import LINE_BYTES
+from ..processor import LINE_BYTES
 from ..records import address
-
-KEPT_PLANS = 256
 
 
 def vector_fields(array: np.ndarray) -> tuple[int, ...]:

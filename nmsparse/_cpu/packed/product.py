@@ -9,11 +9,12 @@ from numba import int64
 from ..._arrays import accumulator
 from ..._operands import Packed
 from ..jit import inline
-from ..ks.tiles import Vectors, staging_pitch, store_tile
 from ..processor import REGISTER_BYTES
+from ..records import KEPT_PLANS
 from ..simd import clear, pointer
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
+from ..tiles import Vectors, staging_pitch, store_tile
 from .batch import (
     TILE_BYTES,
     TILES,
@@ -29,7 +30,7 @@ from .batch import (
     tile_width,
 )
 from .few import VECTORS, multiply_few
-from .planning import KEPT_PLANS, lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
+from .planning import lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
 from .registers import with_constant_format
 from .rows import Stored, span_of, stored_fields, words_for
 from .slabs import DENSE_OUTPUTS, Block, Slab, add_product, fill_slab, skipping_pays, transpose_masks

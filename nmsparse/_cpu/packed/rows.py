@@ -11,8 +11,7 @@ from numba import int64, uint8, uint16, uint32, uint64
 from ..._operands import Packed
 from ..formats import format_of
 from ..jit import helper, inline
-from ..ks.lookahead import LINE_BYTES
-from ..processor import REGISTER_BYTES
+from ..processor import LINE_BYTES, REGISTER_BYTES
 from ..records import address
 from ..simd import count_bits, pointer, prefetch
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from numba import uint8, uint16
 
 from ..jit import helper, inline
-from ..ks.lookahead import LINE_BYTES
-from ..processor import HAS_AVX512, REGISTER_BYTES
+from ..processor import HAS_AVX512, LINE_BYTES, REGISTER_BYTES
 from ..simd import (
     Static,
     bits,

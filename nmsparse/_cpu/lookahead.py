@@ -4,10 +4,9 @@ from typing import Any
 
 from numba import uint8
 
-from ..jit import inline
-from ..simd import pointer, prefetch
-
-LINE_BYTES = 64
+from .jit import inline
+from .processor import LINE_BYTES
+from .simd import pointer, prefetch
 
 # A cursor is a row of integers that walks over equally spaced runs of bytes.
 _AT, _END, _LENGTH, _STRIDE, _RUNS, _RATE = range(6)

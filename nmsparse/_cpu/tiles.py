@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from numba import float32, uint8, uint16
 
-from ..formats import BFLOAT16, from_bfloat16, from_float16, to_bfloat16, to_float16
-from ..jit import helper, inline
-from ..networks import columns_of
-from ..simd import clear, copy_bytes, itemsize, lane_of, load, pointer, splat, store
-from .factors import line_length
+from .formats import BFLOAT16, from_bfloat16, from_float16, to_bfloat16, to_float16
+from .jit import helper, inline
 from .lookahead import aim
+from .networks import columns_of
+from .processor import LINE_BYTES
+from .simd import clear, copy_bytes, itemsize, lane_of, load, pointer, splat, store
 
 
 class Vectors(NamedTuple):
@@ -26,6 +26,12 @@ class Vectors(NamedTuple):
     features: int
     vector_stride: int
     feature_stride: int
+
+
+@inline
+def line_length(tile: Any) -> int:
+    """The values in a cache line."""
+    return LINE_BYTES // itemsize(tile)
 
 
 @inline
