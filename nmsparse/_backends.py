@@ -5,21 +5,22 @@ nothing about them. Masks see (batch, rows, columns) arrays, and products see ma
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-from ._arrays import Array
+from ._arrays import Array, Layout, Routine
 from ._operands import Packed
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """What ``_cpu`` and ``_cuda`` both export.
 
     A mask function returns the flat index of the first NaN or infinity, or None. Without ``check_finite``
     it need not look.
 
-    For a packed matrix, ``x``, ``y`` and ``dy`` hold one vector in each row, so with the batch last they are
-    transposed views. They share one dtype: that of the values, or float32 if the values have a half type.
+    A ``plan_`` function gets layouts, and returns a routine that takes addresses. Its ``x``, ``y`` and ``dy``
+    hold one vector in each row, so with the batch last they are transposed. For a packed matrix they share
+    one dtype: that of the values, or float32 if the values have a half type.
     """
 
     def exact_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
@@ -42,6 +43,9 @@ class Backend(Protocol):
     def apply_mask(self, w: Array, mask: Array, out: Array) -> None: ...
 
     def is_transposable(self, a: Array, n: int, m: int) -> bool: ...
+
+    def plan_ks_matmul(self, x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
+        """The routine takes x, the factors from the leftmost on, and y."""
 
     def ks_matmul(self, x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None: ...
 
@@ -67,11 +71,14 @@ class Backend(Protocol):
     def nm_check(self, packed: Packed) -> bool:
         """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
 
-    def nm_matmul(self, x: Array, packed: Packed, y: Array, transposed: bool) -> None:
-        """y = x·Wᵀ, or x·W if ``transposed``."""
+    def plan_nm_matmul(self, x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+        """y = x·Wᵀ, or x·W if ``transposed``. The routine takes x, the values, the bitmap and y."""
 
-    def nm_weight_grad(self, x: Array, dy: Array, packed: Packed) -> None:
-        """Fill the contiguous ``packed.values`` with dyᵀ·x at the kept positions, and unused slots with 0."""
+    def plan_nm_weight_grad(self, x: Layout, dy: Layout, packed: Packed) -> Routine:
+        """Fill the contiguous values with dyᵀ·x at the kept positions, and unused slots with 0.
+
+        The routine takes x, dy, the bitmap and the values.
+        """
 
 
 @functools.cache

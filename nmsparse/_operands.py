@@ -10,6 +10,7 @@ class Packed(NamedTuple):
 
     Its arrays have the right shapes, but the bitmap may hold anything. Results are then unspecified, yet no
     kernel leaves its arrays. No result depends on a slot of ``values`` that the bitmap leaves unused.
+    A function that plans gets the layouts of the two arrays in their place.
     """
 
     values: Array

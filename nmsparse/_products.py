@@ -1,13 +1,14 @@
 """What the products with Kronecker-sparse and with packed matrices share: shapes, results and operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from . import _arrays
-from ._arrays import Array
+from ._arrays import Array, Layout, Routine
+from ._planning import Place, Plan, plan_on_rows, plan_zeros
 
 
 def product_shape(x: Array, matrix: tuple[int, int], batch_last: bool, about: Any) -> tuple[int, ...]:
@@ -26,6 +27,23 @@ def check_like_result(name: str, array: Array, shape: tuple[int, ...], dtype: np
     _arrays.check_dtype(name, array, [dtype])
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but the product has shape {shape}")
+
+
+def plan_product(
+    place: Place,
+    named: Mapping[str, Layout],
+    shape: tuple[int, ...],
+    batch_last: bool,
+    plan: Callable[[Layout, Layout], Routine],
+) -> Plan:
+    """For x, then weights, then perhaps ``out``. ``plan(x, y)`` gets non-empty matrices of vectors."""
+    x, y = named["x"], named.get("out") or Layout.contiguous(shape, named["x"].dtype)
+    check_like_result("out", y, shape, x.dtype)
+    results = () if "out" in named else (y,)
+    if not (x.size and y.size):
+        return Plan(results, plan_zeros(place, y))
+    last = len(named) + len(results) - 1
+    return Plan(results, plan_on_rows(place, plan, {0: x, last: y}, batch_last, written=last))
 
 
 def linear_operator(

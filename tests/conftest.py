@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from nmsparse import _planning
 from tests import devices, emulator
 
 settings.register_profile(
@@ -17,6 +18,12 @@ settings.load_profile("nmsparse")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not devices.has_gpu():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_plans():
+    """A test may replace what a planner reads."""
+    _planning.find_plan.cache_clear()
 
 
 CUDA_DEVICES = [

@@ -23,6 +23,7 @@ ROWS = [
     "pruning",
     "masks kronecker packed",
     "_constrained _products",
+    "_planning",
     "_backends",
     "_cpu _cuda",
     "_operands",

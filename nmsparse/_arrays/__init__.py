@@ -16,6 +16,7 @@ from .dtypes import (
     check_dtype,
     is_float,
 )
+from .layouts import Layout, Routine, on_views, take_apart, view_at
 from .overlap import check_writable
 from .tensors import from_host
 
@@ -29,7 +30,9 @@ __all__ = [
     "REALS",
     "Array",
     "Call",
+    "Layout",
     "OnStream",
+    "Routine",
     "accumulator",
     "bfloat16",
     "borrow",
@@ -40,5 +43,8 @@ __all__ = [
     "from_host",
     "import_cupy",
     "is_float",
+    "on_views",
     "swap_axes",
+    "take_apart",
+    "view_at",
 ]

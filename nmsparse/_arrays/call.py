@@ -5,12 +5,14 @@ from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import is_cupy_array, is_jax_array
 
 from . import cuda, dlpack, tensors
-from .devices import HOST, NUMPY_LIKE, common_device
+from .devices import CUPY, HOST, JAX, NUMPY, TORCH, common_device, framework_of
 from .dtypes import Array
-from .tensors import is_tensor
+from .layouts import Layout, host_address, take_apart, view_at
+
+# Any other producer frees memory in the order of a stream that we cannot see, so the call waits.
+_ON_KNOWN_STREAMS = frozenset({TORCH, CUPY})
 
 
 def borrow(**named: Array) -> "Call":
@@ -33,14 +35,15 @@ def swap_axes(array: Array, first: int, second: int) -> Array:
 
 
 class Call:
-    """A call on host memory. ``arrays`` share the caller's memory, and belong to the module ``xp``."""
+    """A call on host memory. Its arrays belong to the module ``xp``."""
 
     xp: ModuleType = np
     on_gpu = False
+    device = HOST
+    _arrays: tuple[Array, ...] | None = None
 
     def __init__(self, named: Mapping[str, Array]) -> None:
-        self.arrays: tuple[Array, ...] = tuple(map(_view_on_host, named, named.values()))
-        self.like = next(iter(named.values()))
+        self._named, self.like = named, next(iter(named.values()))
 
     def __enter__(self) -> Self:
         return self
@@ -48,87 +51,110 @@ class Call:
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         pass
 
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        """The arguments, sharing the caller's memory."""
+        if self._arrays is None:
+            self._arrays = tuple([self._view(name, value) for name, value in self._named.items()])
+        return self._arrays
+
+    def locate(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        """The fields of each argument's ``Layout``, and the addresses, which last as long as the call.
+
+        For a tensor this costs far less than a view.
+        """
+        places = [
+            tensors.locate(name, value)
+            if framework_of(type(value)) is TORCH
+            else take_apart(self._view(name, value))
+            for name, value in self._named.items()
+        ]
+        layouts, addresses, self._owners = zip(*places)  # noqa: B905 (strict=True doubles its cost)
+        return layouts, addresses
+
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """A contiguous array for a result, allocated where :meth:`give` has the least to do."""
         return np.empty(shape, dtype)
 
+    def allocate(self, layout: Layout) -> tuple[Any, int]:
+        """Like :meth:`empty`, for a result that is written by its address and then handed to :meth:`give`."""
+        array = np.empty(layout.shape, layout.dtype)
+        return array, host_address(array)
+
     def give(self, result: Array) -> Array:
-        """Return a fresh array from ``xp`` as the type of the call's first argument."""
+        """Return a fresh result as the type of the call's first argument."""
         if result is None or type(result) is type(self.like):
             return result
-        if is_tensor(type(self.like)):
+        framework = framework_of(type(self.like))
+        if framework is TORCH:
             return self._give_to_torch(result)
-        return self._give_to_jax(result) if is_jax_array(self.like) else result
+        return self._give_to_jax(result) if framework is JAX else result
 
-    def _give_to_torch(self, result: Array) -> Array:
-        return tensors.from_host(result)
+    _give_to_torch = staticmethod(tensors.from_host)
 
     def _give_to_jax(self, result: Array) -> Array:
         import jax
 
         return jax.device_put(result, next(iter(self.like.devices())))
 
+    def _view(self, name: str, value: Array) -> Array:
+        if value is None or (type(value) is np.ndarray and value.dtype.isnative):
+            return value
+        framework = framework_of(type(value))
+        if framework is TORCH:
+            return view_at(np, *tensors.locate(name, value))
+        return _as_numpy(name, value) if framework is NUMPY else dlpack.view_on_host(name, value)
+
 
 class CudaCall(Call):
     """A call on a GPU. If any argument is PyTorch's, so are the stream and the allocator."""
 
     on_gpu = True
+    _allocator: Any = None
+    _results: tuple[Array, ...] = ()
 
     def __init__(self, named: Mapping[str, Array], device: int) -> None:
-        self.xp = cuda.import_cupy(next(iter(named)))
-        self.like = next(iter(named.values()))
-        self._named, self._device = named, device
-        self._has_tensors = self._has_cupy = self._has_others = False
-        for value in named.values():
-            if is_tensor(type(value)):
-                self._has_tensors = True
-            elif is_cupy_array(value):
-                self._has_cupy = True
-            elif value is not None:
-                self._has_others = True
-        self._allocator: Any = None
-        self._results: list[Array] = []
+        self._named, self.like = named, next(iter(named.values()))
+        self.xp, self.device = cuda.import_cupy(next(iter(named))), device
+        self._frameworks = {framework_of(type(value)) for value in named.values() if value is not None}
 
     def __enter__(self) -> Self:
-        handle = tensors.current_stream(self._device) if self._has_tensors else None
-        self._stream = cuda.OnStream(self.xp, self._device, handle, self._has_cupy)
+        handle = tensors.current_stream(self.device) if TORCH in self._frameworks else None
+        self._stream = cuda.OnStream(self.xp, self.device, handle, CUPY in self._frameworks)
         self._stream.__enter__()
-        try:
-            self.arrays = tuple(map(self._view, self._named, self._named.values()))
-            if self._has_tensors:
-                self._allocator = self.xp.cuda.using_allocator(cuda.pytorch_allocator(self.xp, self._device))
-                self._allocator.__enter__()
-        except BaseException:
-            self._stream.__exit__()
-            raise
+        if handle is not None:
+            self._allocator = self.xp.cuda.using_allocator(cuda.pytorch_allocator(self.xp, self.device))
+            self._allocator.__enter__()
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
             if self._allocator is not None:
                 self._allocator.__exit__(None, None, None)
-            if self._has_others:  # Their producer frees memory in the order of a stream that we cannot see.
+            if not self._frameworks <= _ON_KNOWN_STREAMS:
                 self.xp.cuda.get_current_stream().synchronize()
         finally:
             self._stream.__exit__()
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        if not self._has_tensors:
+        if TORCH not in self._frameworks:
             return self.xp.empty(shape, dtype)
-        array = self.xp.ndarray(shape, dtype, cuda.pytorch_memory(self.xp, self._device, shape, dtype))
-        self._results.append(array)
+        array = self.xp.ndarray(shape, dtype, cuda.pytorch_memory(self.xp, self.device, shape, dtype))
+        self._results += (array,)
         return array
 
-    def _view(self, name: str, value: Array) -> Array:
-        if self._has_tensors and is_tensor(type(value)):
-            return tensors.view_on_gpu(self.xp, name, value, self._device)
-        return value if value is None or is_cupy_array(value) else dlpack.view_on_gpu(self.xp, name, value)
+    def allocate(self, layout: Layout) -> tuple[Any, int]:
+        if framework_of(type(self.like)) is TORCH:
+            tensor = tensors.empty_on_gpu(layout.shape, layout.dtype, self.device)
+            return tensor, tensor.data_ptr()
+        array = self.empty(layout.shape, layout.dtype)
+        return array, array.data.ptr
 
     def _give_to_torch(self, result: Array) -> Array:
         for array in self._results:
             if array is result:
                 return result.data.mem.tensor
-        return cuda.as_tensor(result)
+        return result if framework_of(type(result)) is TORCH else cuda.as_tensor(result)
 
     def _give_to_jax(self, result: Array) -> Array:
         import jax
@@ -136,23 +162,25 @@ class CudaCall(Call):
         # XLA lets go of foreign memory while its kernels may still read it, and CuPy would then reuse it.
         return jax.numpy.array(jax.dlpack.from_dlpack(result), copy=True).block_until_ready()
 
+    def _view(self, name: str, value: Array) -> Array:
+        if value is None or (framework := framework_of(type(value))) is CUPY:
+            return value
+        if framework is TORCH:
+            return view_at(self.xp, *tensors.locate(name, value))
+        return dlpack.view_on_gpu(self.xp, name, value)
+
 
 def _prepare_output(out: Array) -> None:
-    if is_tensor(type(out)):
+    framework = framework_of(type(out))
+    if framework is TORCH:
         tensors.prepare_output(out)
-    elif is_jax_array(out) or isinstance(out, list | tuple):
+    elif framework is JAX or isinstance(out, list | tuple):
         raise TypeError(
             f"out must be a mutable array, got {type(out).__name__}; leave it out and use the result"
         )
 
 
-def _view_on_host(name: str, value: Array) -> Array:
-    if value is None or (type(value) is np.ndarray and value.dtype.isnative):
-        return value
-    if is_tensor(type(value)):
-        return tensors.view_on_host(name, value)
-    if not isinstance(value, NUMPY_LIKE):
-        return dlpack.view_on_host(name, value)
+def _as_numpy(name: str, value: Array) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(0)")
     array = np.asarray(value)

@@ -12,6 +12,7 @@ from . import tensors
 from .dtypes import Array
 
 _INSTALL_CUPY = "pip install 'nmsparse[cuda13]' (or 'nmsparse[cuda12]' for a CUDA 12 driver)"
+_working: set[ModuleType] = set()  # CuPy, once it has reached a GPU
 
 
 def cuda_problem() -> str | None:
@@ -31,9 +32,12 @@ def cuda_problem() -> str | None:
 
 def import_cupy(name: str) -> ModuleType:
     """CuPy, or an error that says what to install for the argument ``name``."""
-    problem = cuda_problem()
-    if problem:
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and cupy in _working:
+        return cupy
+    if problem := cuda_problem():
         raise RuntimeError(f"{name} is in CUDA memory, but {problem}")
+    _working.add(sys.modules["cupy"])
     return sys.modules["cupy"]
 
 
@@ -95,6 +99,7 @@ def pytorch_memory(cupy: ModuleType, device: int, shape: tuple[int, ...], dtype:
     return cupy.cuda.MemoryPointer(memory, 0)
 
 
+@functools.cache
 def pytorch_allocator(cupy: ModuleType, device: int) -> Callable[[int], Any]:
     """For CuPy's arrays. A second pool would compete with PyTorch's, and CUDA graphs would not own it."""
     return lambda size: pytorch_memory(cupy, device, (size,), np.uint8)

@@ -1,10 +1,10 @@
-"""Where an array lies."""
+"""Whose an array is, and where it lies."""
 
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
-from array_api_compat import is_cupy_array, is_jax_array
 
 from . import dlpack, tensors
 from .dtypes import Array
@@ -12,24 +12,40 @@ from .dtypes import Array
 HOST = -1
 """In place of a CUDA device's number."""
 
-NUMPY_LIKE = np.ndarray, np.generic, list, tuple
+NUMPY, TORCH, CUPY, JAX, OTHER = "numpy", "torch", "cupy", "jax", "other"
+STAND_IN = "a tensor without plain memory"
 
 # DLDeviceType in dlpack.h.
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 
 
+def _framework_of(kind: type) -> str:
+    torch, cupy, jax = map(sys.modules.get, (TORCH, CUPY, JAX))
+    if issubclass(kind, np.ndarray | np.generic | list | tuple):
+        return NUMPY
+    if torch and issubclass(kind, torch.Tensor):
+        return STAND_IN if tensors.is_stand_in(kind) else TORCH
+    if cupy and issubclass(kind, cupy.ndarray):
+        return CUPY
+    return JAX if jax and issubclass(kind, (jax.Array, jax.core.Tracer)) else OTHER
+
+
+framework_of: Callable[[type], str] = functools.lru_cache(maxsize=256)(_framework_of)
+"""Whose arrays have this type. It imports nothing: a framework that is not loaded has no arrays."""
+
+
 def device_of(name: str, value: Array) -> int:
     """The number of an array's CUDA device, or ``HOST``."""
-    kind = type(value)
-    if kind is np.ndarray:
+    framework = framework_of(type(value))
+    if framework is NUMPY:
         return HOST
-    if tensors.is_tensor(kind):
-        return HOST if tensors.is_on_host(name, value) else value.get_device()
-    if is_cupy_array(value):
+    if framework is TORCH:
+        return HOST if value.is_cpu else tensors.gpu_of(name, value)
+    if framework is STAND_IN:
+        raise tensors.no_plain_memory(name, f"is a {type(value).__name__}")
+    if framework is CUPY:
         return value.data.device_id
-    if isinstance(value, NUMPY_LIKE):
-        return HOST
-    if is_jax_array(value):
+    if framework is JAX:
         _check_has_data(name, value)
     if not hasattr(value, "__dlpack_device__"):
         raise TypeError(

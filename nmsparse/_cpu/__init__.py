@@ -1,13 +1,13 @@
 """Numba kernels for host memory. ``_backends.Backend`` is their interface."""
 
 from .ks.gradient import ks_matmul_grad
-from .ks.product import ks_matmul
+from .ks.product import ks_matmul, plan_ks_matmul
 from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
 from .masks.tsenor import tsenor_mask, tsenor_plan
-from .packed import nm_check, nm_matmul, nm_pack, nm_unpack, nm_weight_grad
+from .packed import nm_check, nm_pack, nm_unpack, plan_nm_matmul, plan_nm_weight_grad
 
 __all__ = [
     "apply_mask",
@@ -18,10 +18,11 @@ __all__ = [
     "ks_matmul_grad",
     "nm_check",
     "nm_mask",
-    "nm_matmul",
     "nm_pack",
     "nm_unpack",
-    "nm_weight_grad",
+    "plan_ks_matmul",
+    "plan_nm_matmul",
+    "plan_nm_weight_grad",
     "signed_mask",
     "tsenor_mask",
     "tsenor_plan",

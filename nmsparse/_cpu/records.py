@@ -1,6 +1,6 @@
 """A kernel's arguments as addresses and named records of integers, so that a new layout compiles nothing."""
 
-import ctypes
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -8,18 +8,14 @@ from typing import Any
 import numpy as np
 from numba.core import types
 
+from .._arrays.layouts import host_address, view_at
 from .simd import I64, primitive
 
 KEPT_PLANS = 256
 """Each function remembers so many plans, by the layouts of its arrays."""
 
-_pointer_at = ctypes.c_size_t.from_address
-_DATA_OFFSET = object.__basicsize__
-
-
-def address(array: np.ndarray) -> int:
-    """``array.ctypes.data`` in a tenth of the time: NumPy's C interface puts it after the object's header."""
-    return _pointer_at(id(array) + _DATA_OFFSET).value
+address = host_address
+view = functools.partial(view_at, np)
 
 
 def as_row(*records: Iterable[int]) -> np.ndarray:

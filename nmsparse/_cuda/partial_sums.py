@@ -2,10 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import accumulator
+from .._arrays import Routine, accumulator
 from . import runtime
 from .plans import PLANS_KEPT, RESIDENT_THREADS, Launch, Layout, layout, strided
 from .runtime import Array, ceil_div
@@ -31,6 +32,22 @@ def add_up(partials: Array, total: Array, carried: Array | None = None, last: bo
     carry = None if last else runtime.empty(total.shape, partials.dtype)
     _plan(layout(total), partials.shape[0]).launch(total if last else None, partials, carried, carry)
     return carry
+
+
+def plan_in_parts(count: int, total: Layout, plan: Callable[[Layout], Routine]) -> Routine:
+    """Plan a sum in ``count`` parts, for addresses of which the last is that of ``total``.
+
+    ``plan(partials)`` gives the routine that fills the parts; it gets their address after the others.
+    """
+    partials = Layout.contiguous((count, *total.shape), accumulator(total.dtype))
+    fill, add = plan(partials), _plan(total, count).routine(total, partials, None, None)
+
+    def routine(*addresses: int) -> None:
+        room = runtime.empty(partials.shape, partials.dtype)
+        fill(*addresses, runtime.address(room))
+        add(addresses[-1], runtime.address(room))
+
+    return routine
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -1,13 +1,15 @@
 """What the launchers share to plan a launch once for each layout of its arrays, and then repeat it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import Routine, on_views
+from .._arrays.layouts import VECTOR_BYTES, Layout
 from . import runtime
 from .runtime import WARP, Array, ceil_div
 
-VECTOR_BYTES = 16
 PLANS_KEPT = 4096  # by each launcher
 RESIDENT_THREADS = 512  # of a multiprocessor, at 128 registers each
 RESERVED_SHARED = 1 << 10  # for each block
@@ -16,37 +18,21 @@ MAX_WAVES = 4
 _STRIDED = np.dtype([("sizes", "i8", 2), ("strides", "i8", 2), ("vectorized", "i8")])
 
 
-class Layout(NamedTuple):
-    """All that a launch plan may know about an array. Plans are cached by it, and hold no data."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
-    misalignment: int  # bytes past a vector boundary
-
-    @property
-    def batch_inner(self) -> bool:
-        """Whether the rows of an activation lie closer together in memory than its features."""
-        return 0 < abs(self.strides[0]) < abs(self.strides[1])
-
-    @property
-    def element_strides(self) -> tuple[int, ...]:
-        return tuple(stride // self.dtype.itemsize for stride in self.strides)
-
-    def has_vectors(self, axis: int, count: int) -> bool:
-        """Whether ``axis`` falls into contiguous runs of ``count`` entries, each aligned as a ``Vector``."""
-        size = self.dtype.itemsize
-        if count & (count - 1) or self.shape[axis] % count or self.strides[axis] != size:
-            return False
-        others = [stride for k, stride in enumerate(self.strides) if k != axis and self.shape[k] > 1]
-        return all(offset % min(count * size, VECTOR_BYTES) == 0 for offset in (self.misalignment, *others))
-
-
 def layout(array: Array) -> Layout:
     # Every call comes here for each array, and a named tuple's own constructor takes twice as long.
     return tuple.__new__(
         Layout, (array.dtype, array.shape, array.strides, runtime.address(array) % VECTOR_BYTES)
     )
+
+
+def run(plan: Callable[..., Routine], *arrays: Array) -> None:
+    """Plan for the layouts of some arrays, and run on them."""
+    plan(*map(layout, arrays))(*map(runtime.address, arrays))
+
+
+def on_arrays(work: Callable[..., Any], *layouts: Layout) -> Routine:
+    """Return a routine for work that slices, transposes or copies its arrays."""
+    return on_views(lambda layout, address: runtime.view(layout, address), layouts, work)
 
 
 def strided(matrix: Layout, vectorized: bool = False) -> np.void:
@@ -89,9 +75,17 @@ class Launch(NamedTuple):
 
     def launch(self, *arrays: Array | None) -> None:
         """Arrays beyond the views are passed alone, before the scalars."""
+        runtime.launch(self.kernel, self.grid, self.threads, self._arguments(arrays), self.shared)
+
+    def routine(self, *layouts: Layout | None) -> Routine:
+        """Like ``launch``, for the addresses of the arrays that are not None."""
+        prepared = runtime.prepare(
+            self.kernel, self.grid, self.threads, self._arguments(layouts), self.shared
+        )
+        return lambda *addresses: runtime.repeat(prepared, addresses)
+
+    def _arguments(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         paired = len(self.views)
         args: list[Any] = [None] * (2 * paired)
         args[::2], args[1::2] = arrays[:paired], self.views
-        runtime.launch(
-            self.kernel, self.grid, self.threads, (*args, *arrays[paired:], *self.scalars), self.shared
-        )
+        return *args, *arrays[paired:], *self.scalars

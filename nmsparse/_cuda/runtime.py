@@ -16,6 +16,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._arrays import Layout, view_at
+
 Array: TypeAlias = Any  # cupy.ndarray
 
 WARP = 32
@@ -55,6 +57,18 @@ class Limits(NamedTuple):
     multiprocessors: int
     shared_per_block: int  # bytes, static and dynamic together
     shared_per_multiprocessor: int
+
+
+class Prepared(NamedTuple):
+    """A launch that lacks only addresses, at the ``places`` in ``values`` where ``args`` has layouts."""
+
+    kernel: Kernel
+    grid: tuple[int, ...]
+    threads: int
+    shared: int
+    args: Sequence[Any]
+    values: list[Any]
+    places: list[int]
 
 
 def kernel(file: str, name: str, *template_args: np.dtype | bool | int | str) -> Kernel:
@@ -100,12 +114,24 @@ def launch(
     CUDA checks no argument. A pointer is an array or None; anything else is a NumPy scalar of exactly
     the parameter's type, structured for a struct.
     """
-    function = load(kernel)
-    # CuPy takes a struct as an array of one element, and not every version turns None into a null pointer.
-    values = tuple(
-        [np.asarray(arg) if type(arg) is np.void else _NULL if arg is None else arg for arg in args]
-    )
-    function(grid if isinstance(grid, tuple) else (grid,), (threads,), values, shared_mem=shared)
+    load(kernel)(_as_tuple(grid), (threads,), tuple(_values(args)), shared_mem=shared)
+
+
+def prepare(
+    kernel: Kernel, grid: int | tuple[int, ...], threads: int, args: Sequence[Any], shared: int = 0
+) -> Prepared:
+    """Do the work of :func:`launch` that is the same each time. ``args`` has a layout for each array."""
+    places = [place for place, arg in enumerate(args) if type(arg) is Layout]
+    return Prepared(kernel, _as_tuple(grid), threads, shared, args, _values(args), places)
+
+
+def repeat(prepared: Prepared, addresses: Sequence[int]) -> None:
+    """Launch on the arrays at these addresses, one for each layout."""
+    kernel, grid, threads, shared, _, values, places = prepared
+    values = values.copy()
+    for k, place in enumerate(places):
+        values[place] = np.uint64(addresses[k])
+    load(kernel)(grid, (threads,), tuple(values), shared_mem=shared)
 
 
 def load(kernel: Kernel) -> Any:
@@ -159,9 +185,23 @@ def address(array: Array) -> int:
     return array.data.ptr
 
 
+def view(layout: Layout, address: int) -> Array:
+    """Return the array with this layout at an address on the current device. It keeps no memory alive."""
+    return view_at(_cupy(), layout, address)
+
+
 def ceil_div(count: int, size: int) -> int:
     """Return how many pieces of ``size`` cover ``count``."""
     return -(-count // size)
+
+
+def _values(args: Sequence[Any]) -> list[Any]:
+    # CuPy takes a struct as an array of one element, and not every version turns None into a null pointer.
+    return [np.asarray(arg) if type(arg) is np.void else _NULL if arg is None else arg for arg in args]
+
+
+def _as_tuple(grid: int | tuple[int, ...]) -> tuple[int, ...]:
+    return grid if isinstance(grid, tuple) else (grid,)
 
 
 @functools.cache

@@ -61,7 +61,7 @@ class KSChain:
 
     def apply(self, x: Array, *, batch_last: bool = False, out: Array = None) -> Array:
         """x·Kᵀ, or K·x if ``batch_last``, as :func:`ks_matmul` computes it for one factor."""
-        return multiply(x, self._named(), batch_last, out, _arrays.INEXACT)
+        return multiply(x, self._named(), batch_last, out, allow_complex=True)
 
     def grad(
         self,
@@ -80,7 +80,7 @@ class KSChain:
         needs = list(need_dw) if isinstance(need_dw, Iterable) else [need_dw] * len(self.factors)
         if len(needs) != len(self.factors):
             raise ValueError(f"need_dw has {len(needs)} flags, but the chain has {len(self.factors)} factors")
-        return differentiate(x, self._named(), dy, batch_last, need_dx, needs, _arrays.INEXACT)
+        return differentiate(x, self._named(), dy, batch_last, need_dx, needs, allow_complex=True)
 
     def __matmul__(self, other: "KSChain | Array") -> "KSChain | Array":
         """K·x for a vector or a matrix; with another chain, the chain of both."""

@@ -25,8 +25,7 @@ class ComplexProducts:
     def __init__(self, backend: Backend, xp: ModuleType) -> None:
         self.backend, self.xp = backend, xp
 
-    def ks_matmul(self, x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None:
-        x, y = (x.T, y.T) if batch_last else (x, y)
+    def ks_matmul(self, x: Array, factors: Sequence[Array], y: Array) -> None:
         result = self._room_for(y)
         self.backend.ks_matmul(self._as_reals(x), self._real_chain(factors), self._as_reals(result), False)
         if result is not y:

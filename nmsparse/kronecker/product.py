@@ -1,17 +1,14 @@
 """The product of a Kronecker-sparse matrix with a batch of vectors, and its gradients."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
-from .. import _arrays, _backends
-from .._arrays import Array
-from .._products import check_like_result, product_shape
+from .. import _arrays, _backends, _planning
+from .._arrays import Array, Layout, Routine
+from .._planning import Place, Plan
+from .._products import check_like_result, plan_product, product_shape
 from .complex_chain import ComplexProducts
 from .patterns import Pattern, check_chain, check_ks_pattern, matrix_shape
-
-Dtypes = Collection[np.dtype | str]
 
 
 def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None) -> Array:
@@ -40,7 +37,7 @@ def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None
     >>> ks_matmul(np.array([1.0, 2.0, 3.0, 4.0]), np.ones((1, 1, 2, 2)))
     array([4., 6.])
     """
-    return multiply(x, {"w": w}, batch_last, out, _arrays.INEXACT)
+    return multiply(x, {"w": w}, batch_last, out, allow_complex=True)
 
 
 def ks_matmul_grad(
@@ -54,28 +51,34 @@ def ks_matmul_grad(
     For complex arrays the convention is PyTorch's: the sum is the real part of ``sum(conj(dy) * y)``, and a
     gradient's real and imaginary parts are its derivatives by those of the variable. So dx is Kᴴ·dy.
     """
-    dx, (dw,) = differentiate(x, {"w": w}, dy, batch_last, need_dx, [need_dw], _arrays.INEXACT)
+    dx, (dw,) = differentiate(x, {"w": w}, dy, batch_last, need_dx, [need_dw], allow_complex=True)
     return dx, dw
 
 
 def multiply(
-    x: Array, factors: Mapping[str, Array], batch_last: bool, out: Array, dtypes: Dtypes = _arrays.FLOATS
+    x: Array, factors: Mapping[str, Array], batch_last: bool, out: Array, allow_complex: bool = False
 ) -> Array:
     """Apply a chain of named factors, leftmost first. The adapters' derivatives hold only for real dtypes."""
-    with _arrays.borrow(x=x, out=out, **factors) as call:
-        x, target, *weights = call.arrays
-        shape = _result_shape(x, factors, weights, batch_last, dtypes)
-        if out is None:
-            target = call.empty(shape, x.dtype)
-        else:
-            check_like_result("out", target, shape, x.dtype)
-            _arrays.check_writable(target, {"x": x, **dict(zip(factors, weights, strict=True))})
-        if target.size:
-            y = _as_matrix(target, batch_last)
-            _kernels(call, x).ks_matmul(_as_matrix(x, batch_last), weights, y, bool(batch_last))
-            if out is not None and not call.xp.may_share_memory(y, target):
-                target[...] = y.reshape(shape)  # Its leading axes have no single stride.
-        return call.give(target) if out is None else out
+    if out is None:
+        return _planning.run(_plan, {"x": x, **factors}, bool(batch_last), allow_complex)[0]
+    _planning.run(_plan, {"x": x, **factors, "out": out}, bool(batch_last), allow_complex)
+    return out
+
+
+def _plan(place: Place, named: Mapping[str, Layout], batch_last: bool, allow_complex: bool) -> Plan:
+    names = [name for name in named if name not in ("x", "out")]
+    factors = [named[name] for name in names]
+
+    def by_reals(x: Array, *others: Array) -> None:
+        ComplexProducts(*place).ks_matmul(x, others[:-1], others[-1])
+
+    def plan(x: Layout, y: Layout) -> Routine:
+        if x.dtype.kind == "c":
+            return _arrays.on_views(place.view, [x, *factors, y], by_reals)
+        return place.backend.plan_ks_matmul(x, factors, y)
+
+    shape = _result_shape(named["x"], names, factors, batch_last, allow_complex)
+    return plan_product(place, named, shape, batch_last, plan)
 
 
 def differentiate(
@@ -85,12 +88,12 @@ def differentiate(
     batch_last: bool,
     need_dx: bool,
     need_dws: Sequence[bool],
-    dtypes: Dtypes = _arrays.FLOATS,
+    allow_complex: bool = False,
 ) -> tuple[Array, list[Array]]:
     """The gradients of :func:`multiply` for the input and for each factor."""
     with _arrays.borrow(x=x, dy=dy, **factors) as call:
         x, dy, *weights = call.arrays
-        check_like_result("dy", dy, _result_shape(x, factors, weights, batch_last, dtypes), x.dtype)
+        check_like_result("dy", dy, _result_shape(x, factors, weights, batch_last, allow_complex), x.dtype)
         allocate = call.empty if x.size else call.xp.zeros
         dx = allocate(x.shape, x.dtype) if need_dx else None
         dws = [
@@ -104,12 +107,13 @@ def differentiate(
 
 def result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
     """Check the operands of a product, which need only a dtype and a shape, and give its shape."""
-    return _result_shape(x, factors, list(factors.values()), batch_last, _arrays.FLOATS)
+    return _result_shape(x, factors, list(factors.values()), batch_last, False)
 
 
 def _result_shape(
-    x: Array, names: Iterable[str], weights: list[Array], batch_last: bool, dtypes: Dtypes
+    x: Array, names: Iterable[str], weights: list[Array], batch_last: bool, allow_complex: bool
 ) -> tuple[int, ...]:
+    dtypes = _arrays.INEXACT if allow_complex else _arrays.FLOATS
     _arrays.check_dtype("x", x, dtypes)
     for name, w in zip(names, weights):  # noqa: B905 (strict=True costs as much as the checks)
         if w is None or w.dtype != x.dtype:

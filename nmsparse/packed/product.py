@@ -4,11 +4,15 @@ Nothing here scans the bitmap: a damaged one gives wrong numbers, but keeps the 
 With ``transposed``, the matrix is Wᵀ in place of the stored W.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from .. import _arrays, _backends
-from .._arrays import Array
-from .._products import check_like_result, product_shape
+from .. import _arrays, _backends, _planning
+from .._arrays import Array, Layout, Routine
+from .._operands import Packed
+from .._planning import Place, Plan, plan_on_rows, plan_zeros
+from .._products import check_like_result, plan_product, product_shape
 from .layout import PackedLayout
 
 
@@ -22,23 +26,11 @@ def multiply(
     out: Array = None,
 ) -> Array:
     """As :func:`nm_matmul`."""
-    with _arrays.borrow(x=x, values=values, bitmap=bitmap, out=out) as call:
-        x, values, bitmap, target = call.arrays
-        packed = layout.operand(values, bitmap)
-        shape = result_shape(x, values, layout, transposed, batch_last)
-        if out is None:
-            target = call.empty(shape, x.dtype)
-        else:
-            check_like_result("out", target, shape, x.dtype)
-            _arrays.check_writable(target, {"x": x, "values": values, "bitmap": bitmap})
-        if not x.size:
-            target[...] = 0
-        elif target.size:
-            y = _vectors(target, batch_last)
-            _backends.select(call.on_gpu).nm_matmul(_vectors(x, batch_last), packed, y, bool(transposed))
-            if out is not None and not call.xp.may_share_memory(y, target):
-                target[...] = y.reshape(shape)  # Its leading axes have no single stride.
-        return call.give(target) if out is None else out
+    named = {"x": x, "values": values, "bitmap": bitmap}
+    if out is None:
+        return _planning.run(_plan_product, named, layout, bool(transposed), bool(batch_last))[0]
+    _planning.run(_plan_product, {**named, "out": out}, layout, bool(transposed), bool(batch_last))
+    return out
 
 
 def differentiate(
@@ -53,23 +45,10 @@ def differentiate(
     need_dw: bool = True,
 ) -> tuple[Array, Array]:
     """As :func:`nm_matmul_grad`."""
-    with _arrays.borrow(x=x, values=values, bitmap=bitmap, dy=dy) as call:
-        x, values, bitmap, dy = call.arrays
-        packed = layout.operand(values, bitmap)
-        check_like_result("dy", dy, result_shape(x, values, layout, transposed, batch_last), x.dtype)
-        has_terms = x.size and dy.size
-        allocate = call.empty if has_terms else call.xp.zeros
-        dx = allocate(x.shape, x.dtype) if need_dx else None
-        dw = allocate(values.shape, values.dtype) if need_dw else None
-        if has_terms:
-            backend, dy = _backends.select(call.on_gpu), _vectors(dy, batch_last)
-            if need_dx:
-                backend.nm_matmul(dy, packed, _vectors(dx, batch_last), not transposed)
-            if need_dw:
-                x = _vectors(x, batch_last)
-                along_columns, along_rows = (dy, x) if transposed else (x, dy)
-                backend.nm_weight_grad(along_columns, along_rows, packed._replace(values=dw))
-        return call.give(dx), call.give(dw)
+    named = {"x": x, "values": values, "bitmap": bitmap, "dy": dy}
+    flags = map(bool, (transposed, batch_last, need_dx, need_dw))
+    gradients = _planning.run(_plan_gradients, named, layout, *flags)
+    return gradients[0] if need_dx else None, gradients[-1] if need_dw else None
 
 
 def expand(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> Array:
@@ -96,8 +75,50 @@ def result_shape(
     return product_shape(x, (rows, columns), batch_last, layout)
 
 
-def _vectors(array: Array, batch_last: bool) -> Array:
-    """One vector in each row."""
-    if array.ndim == 2:
-        return array.T if batch_last else array
-    return array.reshape(len(array), -1).T if batch_last else array.reshape(-1, array.shape[-1])
+def _plan_product(
+    place: Place, named: Mapping[str, Layout], layout: PackedLayout, transposed: bool, batch_last: bool
+) -> Plan:
+    packed = layout.operand(named["values"], named["bitmap"])
+    shape = result_shape(named["x"], packed.values, layout, transposed, batch_last)
+    return plan_product(
+        place, named, shape, batch_last, lambda x, y: place.backend.plan_nm_matmul(x, packed, y, transposed)
+    )
+
+
+def _plan_gradients(
+    place: Place,
+    named: Mapping[str, Layout],
+    layout: PackedLayout,
+    transposed: bool,
+    batch_last: bool,
+    need_dx: bool,
+    need_dw: bool,
+) -> Plan:
+    x, values, bitmap, dy = named.values()
+    packed = layout.operand(values, bitmap)
+    check_like_result("dy", dy, result_shape(x, values, layout, transposed, batch_last), x.dtype)
+    dx, dw = (Layout.contiguous(array.shape, array.dtype) for array in (x, values))
+    if need_dx:
+        backward = {"x": dy, "values": values, "bitmap": bitmap}
+        fill_dx = _plan_product(place, backward, layout, not transposed, batch_last).routine
+    if need_dw:
+        fill_dw = _plan_dw(
+            place, *((dy, x) if transposed else (x, dy)), packed._replace(values=dw), batch_last
+        )
+
+    def routine(x: int, values: int, bitmap: int, dy: int, *gradients: int) -> None:
+        if need_dx:
+            fill_dx(dy, values, bitmap, gradients[0])
+        if need_dw:
+            fill_dw(*((dy, x) if transposed else (x, dy)), bitmap, gradients[-1])
+
+    return Plan((dx,) * need_dx + (dw,) * need_dw, routine)
+
+
+def _plan_dw(place: Place, x: Layout, dy: Layout, dw: Packed, batch_last: bool) -> Routine:
+    """x runs along the stored matrix's columns, and dy along its rows."""
+    if not (x.size and dy.size):
+        return plan_zeros(place, dw.values)
+    return plan_on_rows(
+        place, lambda x, dy: place.backend.plan_nm_weight_grad(x, dy, dw), {0: x, 1: dy}, batch_last
+    )

@@ -1,19 +1,24 @@
 """x·Kᵀ for the chain K of some Kronecker-sparse factors, leftmost first."""
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from ..kronecker.patterns import matrix_shape
 from ..kronecker.product import differentiate, multiply
-from ._planned import Planned
 from ._product import Product
 
 
-def _named(factors: Sequence[Tensor]) -> dict[str, Tensor]:
-    if not factors:
+@functools.cache
+def _names(count: int) -> list[str]:
+    if not count:
         raise ValueError("factors is empty; a chain needs at least one factor")
-    return {f"factors[{i}]": w for i, w in enumerate(factors)}
+    return [f"factors[{i}]" for i in range(count)]
+
+
+def _named(factors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return dict(zip(_names(len(factors)), factors))  # noqa: B905 (strict=True doubles its cost)
 
 
 def _multiply(x: Tensor, factors: Sequence[Tensor]) -> Tensor:
@@ -29,6 +34,4 @@ def _shape(factors: Sequence[Tensor]) -> tuple[int, int]:
     return matrix_shape([w.shape for w in factors])
 
 
-ks_matmul = Product(
-    "ks_matmul", "Tensor[] factors", Planned(_multiply, "ks_matmul", list), _differentiate, _shape
-)
+ks_matmul = Product("ks_matmul", "Tensor[] factors", _multiply, _differentiate, _shape)

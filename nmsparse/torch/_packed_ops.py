@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import Array
-from .._operands import Packed
 from ..packed import pack
 from ..packed.layout import PackedLayout
 from ..packed.product import differentiate, expand, multiply
-from ._planned import Planned
 from ._product import Product, operator
 
 _CONSTANTS = "Tensor bitmap, SymInt columns, int n, int m, bool transposable"
@@ -26,10 +23,6 @@ def _layout(bitmap: Tensor, columns: int, n: int, m: int, transposable: bool) ->
 
 def _multiply(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> Tensor:
     return multiply(x, values[0], bitmap, _layout(bitmap, *others))
-
-
-def _operand(arrays: Sequence[Array], *others: Any) -> Packed:
-    return _layout(arrays[1], *others).operand(*arrays)
 
 
 def _differentiate(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> list[Tensor]:
@@ -44,8 +37,7 @@ def _shape(values: Sequence[Tensor], *constants: Any) -> tuple[int, int]:
     return _layout(*constants).shape
 
 
-_planned = Planned(_multiply, "nm_matmul", _operand, fixed=1)
-nm_matmul = Product("nm_matmul", f"Tensor[] values, {_CONSTANTS}", _planned, _differentiate, _shape)
+nm_matmul = Product("nm_matmul", f"Tensor[] values, {_CONSTANTS}", _multiply, _differentiate, _shape)
 
 
 def kept_positions(bitmap: Tensor, columns: int) -> Tensor:

@@ -26,7 +26,7 @@ SAVE_SECONDS = 5
 LOG_BYTES = 1 << 20  # kept from each end of a longer log
 TAIL_LINES = 12
 NEEDED = (
-    *("array_api_compat", "cupy", "filelock", "hypothesis", "jax", "ml_dtypes", "numba", "psutil", "pytest"),
+    *("cupy", "filelock", "hypothesis", "jax", "ml_dtypes", "numba", "psutil", "pytest"),
     *("pytest_timeout", "rich", "safetensors", "scipy", "torch", "transformers"),
 )
 SUITE_SHARES = {

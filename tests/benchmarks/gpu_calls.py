@@ -24,9 +24,11 @@ ROOM_BYTES = 1 << 20
 def no_driver():
     """CuPy's pool is compiled code that needs the driver, so every allocation gets the same memory."""
     room = driverless.allocate(ROOM_BYTES)
+    repeat = runtime.repeat
     with pytest.MonkeyPatch.context() as patch, cupy.cuda.using_allocator(lambda size: room):
         driverless.install(patch)
         patch.setattr(runtime, "_load", lambda kernel, device: do_nothing)
+        patch.setattr(runtime, "repeat", repeat)
         yield
 
 

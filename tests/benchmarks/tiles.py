@@ -1,14 +1,14 @@
 """A sweep of the CUDA launchers' choices around what their rules pick: tiles, and close calls of routes."""
 
 import contextlib
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
 import torch
 
 import nmsparse as nm
-from nmsparse import _arrays
+from nmsparse import _arrays, _planning
 from nmsparse._cuda.ks import ks_cublas, ks_forward, ks_monarch, ks_tiling
 from nmsparse._cuda.packed import product
 from tests import emulator
@@ -71,11 +71,13 @@ def sweep_tiles(bench):
 def compare_routes(bench, name, call, module, setting, choices):
     """Time ``call`` as it is, and with each of the named ``choices`` in place of a module's ``setting``."""
 
-    def with_choice(value):
-        with mock.patch.object(module, setting, value):
+    def with_choice(value, own_plans):
+        with mock.patch.object(module, setting, value), mock.patch.object(_planning, "find_plan", own_plans):
             return call()
 
-    calls = {"rule": call} | {choice: partial(with_choice, value) for choice, value in choices.items()}
+    calls = {"rule": call}
+    for choice, value in choices.items():
+        calls[choice] = partial(with_choice, value, cache(_planning.find_plan.__wrapped__))
     for choice in choices:
         assert_close(calls[choice](), call())
     bench.report_times("routes", name, bench.compare(calls))
@@ -86,10 +88,8 @@ def sweep_routes(bench):
     x, factors = operands(
         bench, nm.monarch_patterns(256, 256) if bench.tiny else MONARCH, batch, torch.bfloat16
     )
-    unfused = {"unfused": lambda *arrays: False}
-    compare_routes(
-        bench, "Monarch", partial(nm.KSChain(factors).apply, x), ks_monarch, "try_multiply", unfused
-    )
+    unfused = {"unfused": lambda *layouts: None}
+    compare_routes(bench, "Monarch", partial(nm.KSChain(factors).apply, x), ks_monarch, "plan", unfused)
 
     either = {"tiles": lambda *arrays: False, "cublas": lambda *arrays: True}
     for dtype, patterns in ({torch.bfloat16: [(1, 32, 32, 1)]} if bench.tiny else CLOSE_CALLS).items():

@@ -62,6 +62,7 @@ def install(monkeypatch):
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: STREAM)
     monkeypatch.setattr(runtime, "_limits", lambda device: host_runtime.LIMITS)
     monkeypatch.setattr(runtime, "_load", _emulated)
+    monkeypatch.setattr(runtime, "repeat", host_runtime.repeat)
     monkeypatch.setattr(runtime, "cublas", host_runtime.cublas)
     monkeypatch.setattr(runtime, "contiguous_copy", contiguous_copy)
     monkeypatch.setattr(runtime, "flag", flag)

@@ -9,6 +9,7 @@ from nmsparse._cuda import runtime
 from nmsparse._cuda.packed import product
 from nmsparse._operands import Packed
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, VIEWS, assert_exact, far_apart
+from tests.packed import routines
 
 FEW, MANY = 3, product.MAX_FEW_VECTORS + 1
 TYPES = [(BF16, BF16), (F16, F16), (F32, F32), (F64, F64), (BF16, F32), (F16, F32)]  # of the values and of x
@@ -38,7 +39,7 @@ def check_products(device, w, packed, batch, dtype=BF16, view=np.asarray, direct
         matrix = w if transposed else w.T
         x = whole_numbers((batch, len(matrix)), dtype)
         y = device.put(view(np.full((batch, matrix.shape[1]), np.nan, dtype)))
-        kernels.nm_matmul(device.put(view(x)), put(device, packed), y, transposed)
+        routines.nm_matmul(kernels, device.put(view(x)), put(device, packed), y, transposed)
         assert_exact(device, y, x.astype(F64) @ matrix, dtype)
 
 
@@ -46,7 +47,7 @@ def check_weight_grad(device, w, packed, batch, dtype=BF16, view=np.asarray):
     dy, x = (whole_numbers((batch, size), dtype, seed=1) for size in w.shape)
     _, wanted = nm.reference.nm_matmul_grad(x, packed.values, packed.bitmap, w.shape, packed.n, packed.m, dy)
     dw = put(device, packed._replace(values=np.full(wanted.shape, np.nan, packed.values.dtype)))
-    kernels.nm_weight_grad(device.put(view(x)), device.put(view(dy)), dw)
+    routines.nm_weight_grad(kernels, device.put(view(x)), device.put(view(dy)), dw)
     assert_exact(device, dw.values, wanted, packed.values.dtype)
 
 
@@ -127,10 +128,10 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(cuda_device, seed):
     noise = rng.integers(0, 256, packed.bitmap.shape, np.uint8)
     damaged = put(cuda_device, packed._replace(bitmap=noise | np.uint8(255 * (seed % 3 == 0))))
     dy, x = (cuda_device.put(whole_numbers((FEW, size), dtype)) for size in shape)
-    kernels.nm_matmul(x, damaged, dy.copy(), False)
-    kernels.nm_matmul(dy, damaged, x.copy(), True)
+    routines.nm_matmul(kernels, x, damaged, dy.copy(), False)
+    routines.nm_matmul(kernels, dy, damaged, x.copy(), True)
     kernels.nm_unpack(damaged, cuda_device.put(w.astype(dtype)))
-    kernels.nm_weight_grad(x, dy, damaged)
+    routines.nm_weight_grad(kernels, x, dy, damaged)
     assert kernels.nm_check(damaged) == is_sound(cuda_device.get(damaged.bitmap), shape[1], n, m, False)
 
 

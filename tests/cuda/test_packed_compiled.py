@@ -11,6 +11,7 @@ from nmsparse._cuda.packed import product
 from nmsparse._operands import Packed
 from tests.cuda import sass
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
+from tests.packed import routines
 
 SIDE = 8192
 TYPES = [(BF16, BF16), (F16, F32), (F32, F32), (F64, F64)]  # of the values and of x
@@ -38,7 +39,7 @@ def matrix(dtype, n=8, m=16, shape=(SIDE, SIDE)):
 def product_launches(packed, batch, dtype=BF16, transposed=False):
     y, x = (sass.hollow((batch, size), dtype) for size in (len(packed.values), packed.columns))
     x, y = (y, x) if transposed else (x, y)
-    return sass.launches(lambda: kernels.nm_matmul(x, packed, y, transposed))
+    return sass.launches(lambda: routines.nm_matmul(kernels, x, packed, y, transposed))
 
 
 @pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
@@ -69,8 +70,8 @@ def test_packing_and_unpacking(architecture):
         kernels.nm_unpack(packed, w)
         kernels.nm_pack(w, None, packed)
         kernels.nm_check(packed)
-        kernels.nm_matmul(x, packed, x, False)
-        kernels.nm_weight_grad(x, x, packed)
+        routines.nm_matmul(kernels, x, packed, x, False)
+        routines.nm_weight_grad(kernels, x, x, packed)
 
     launches = [launch for launch in sass.launches(everything) if launch.kernel != sass.CUBLAS]
     codes = sass.machine_codes([launch.kernel for launch in launches], architecture)

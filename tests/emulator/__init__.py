@@ -13,5 +13,5 @@ __all__ = ["KernelFault", "LaunchRefused", "install", "launch_source"]
 def install(monkeypatch):
     """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
     monkeypatch.setattr(_backends, "select", lambda on_gpu: _cuda)
-    for name in ("address", "cublas", "empty", "flag", "is_capturing", "launch", "limits"):
+    for name in ("address", "cublas", "empty", "flag", "is_capturing", "launch", "limits", "repeat", "view"):
         monkeypatch.setattr(runtime, name, getattr(host_runtime, name))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from nmsparse import _arrays
 from nmsparse._cuda import runtime
 
 from . import build, cublas_twin
@@ -31,6 +32,10 @@ def address(array):
     return array.ctypes.data
 
 
+def view(layout, address):
+    return _arrays.view_at(np, layout, address)
+
+
 def cublas():
     return cublas_twin, cublas_twin.HANDLE
 
@@ -53,6 +58,15 @@ def flag(dtype, byte=0):
 
 def launch(kernel, grid, threads, args, shared=0):
     launch_source(runtime.source(kernel.file), kernel.expression, grid, threads, args, shared)
+
+
+def repeat(prepared, addresses):
+    """The sanitizers need the extent of each array, so the layouts become arrays again."""
+    args = list(prepared.args)
+    for place, address in zip(prepared.places, addresses, strict=True):
+        assert address % 16 == args[place].misalignment
+        args[place] = runtime.view(args[place], address)
+    runtime.launch(prepared.kernel, prepared.grid, prepared.threads, tuple(args), prepared.shared)
 
 
 def launch_source(source, expression, grid, threads, args, shared=0):

@@ -15,13 +15,14 @@ import pytest
 import torch
 
 import nmsparse as nm
-from nmsparse import _cpu
+from nmsparse import _cpu, _planning
 from nmsparse._cpu import processor, team, threads
 from nmsparse._cpu.packed import batch as tiling
 from nmsparse._cpu.packed import convert
 from nmsparse._operands import Packed
 from tests.devices import Host
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, far_apart
+from tests.packed import routines
 from tests.packed.cases import FEW, MANY, check_products, packed_on, sparse, whole_numbers
 
 CPU = Host("cpu")
@@ -81,10 +82,10 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(guarded_scratch, seed):
         values, bitmap, w = (guarded(array, seed < 4) for array in (values, kinds[rng.integers(4)], w))
         packed, batch = Packed(values, bitmap, shape[1], n, m, True), int(rng.choice([1, 5, 20, 140]))
         dy, x = (guarded(whole_numbers((batch, size), dtype), seed < 4) for size in shape)
-        _cpu.nm_matmul(x, packed, dy, False)
-        _cpu.nm_matmul(dy, packed, x, True)
+        routines.nm_matmul(_cpu, x, packed, dy, False)
+        routines.nm_matmul(_cpu, dy, packed, x, True)
         _cpu.nm_unpack(packed, w)
-        _cpu.nm_weight_grad(x, dy, packed)
+        routines.nm_weight_grad(_cpu, x, dy, packed)
 
         bits = np.unpackbits(bitmap, axis=1, bitorder="little")
         kept = bits[:, : shape[1]].astype(bool)
@@ -136,6 +137,7 @@ def test_scratch_memory_does_not_grow_with_the_batch(monkeypatch):
 
 
 def results():
+    _planning.find_plan.cache_clear()  # A plan is cut for a number of threads.
     rng = np.random.default_rng(0)
     _, mask = sparse((528, 1040), 8, 16)
     p = nm.pack(mask * rng.standard_normal(mask.shape, F32), 8, 16)

@@ -1,5 +1,7 @@
 """A layer's later calls reuse the checks of its first, and must refuse and compute just the same."""
 
+import copy
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -7,7 +9,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import nmsparse.torch as nmt
-from nmsparse.torch import _ks_ops, _planned
+from nmsparse import _planning
 from tests.torch.test_ks_linear import seed  # noqa: F401
 
 VIEWS = {
@@ -67,12 +69,14 @@ def test_later_calls_give_bfloat16_and_can_be_exported(layer):
     assert_close(layer(x), layer(x), atol=0, rtol=0)
 
 
-def test_few_plans_are_kept(monkeypatch):
-    monkeypatch.setattr(_planned, "MAX_PLANS", 4)
-    layer = nmt.MonarchLinear(16, 16)
-    for batch in range(1, 10):
-        layer(torch.ones(batch, 1, 1, 16))
-    assert 1 <= len(_ks_ops.ks_matmul.multiply._plans) <= 4
+def test_layers_of_one_shape_share_a_plan_and_few_plans_are_kept(layer):
+    plans, x = _planning.find_plan.cache_info, torch.ones(16)
+    for each in layer, layer, copy.deepcopy(layer):
+        each(x)
+    assert (plans().hits, plans().currsize) == (2, 1)
+    for length in range(_planning.KEPT_PLANS + 1):
+        layer(x.expand(0, length, 16))
+    assert plans().currsize == _planning.KEPT_PLANS
 
 
 def test_a_parametrised_factor_is_used():

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, accumulator
 from ..processor import LINE_BYTES
 from ..records import KEPT_PLANS, address
 from ..threads import aligned_zeros, run_in_parts, scratch, thread_count
 from . import kernels, operands, sections
 from .factors import NARROW_BLOCK
-from .kernels import Layout
 from .product import ks_matmul, multiply
 
 # dw is summed over at most this many stretches of the batch, which are then added in order.
@@ -54,7 +53,7 @@ def _differentiate(
 
 @functools.lru_cache(KEPT_PLANS)
 def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Callable[..., None]:
-    x, dy, dx, *factors = map(Layout._make, layouts)
+    x, dy, dx, *factors = itertools.starmap(Layout, layouts)
     itemsize = accumulator(x.dtype).itemsize
     if sections.needs_halving(operands.patterns_of(factors), itemsize, operands.is_batch_last(x)):
         return _by_halves
@@ -127,7 +126,7 @@ class _ByTiles:
             self._sum_stretches(inputs, dws, 0, total)
         else:
             total = self._sum_in_order(inputs, dws, stretches)
-        for dw, (real, shape, strides), offset in zip(dws, self.sums, self.offsets, strict=True):
+        for dw, (real, shape, strides, _), offset in zip(dws, self.sums, self.offsets, strict=True):
             if dw is not None:
                 _store(dw, np.ndarray(shape, real, total, offset, strides))
 

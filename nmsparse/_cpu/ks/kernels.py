@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64, uint32
 
+from ..._arrays import Layout
 from ..formats import format_of
 from ..jit import inline, kernel
 from ..lookahead import CURSOR_FIELDS, CURSORS
@@ -24,21 +25,13 @@ _TILING_FIELDS, _VECTOR_FIELDS = len(Tiling._fields), len(Vectors._fields)
 _X, _Y, _DY, _DX = 0, 1, 1, 2
 
 
-class Layout(NamedTuple):
-    """All of an array but its address."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
 def describe(tiling: Tiling, batches: Sequence[Layout], factors: Sequence[Layout]) -> np.ndarray:
     """The description of (batch, features) arrays and of factors. Sizes are those of one section."""
     records: list[tuple[int, ...]] = [tiling]
-    for dtype, (batch, features), strides in batches:
+    for dtype, (batch, features), strides, _ in batches:
         features //= tiling.ranges * tiling.sets
         records.append(Vectors(0, format_of(dtype), dtype.itemsize, batch, features, *strides))
-    for dtype, (a, b, c, d), strides in factors:
+    for dtype, (a, b, c, d), strides, _ in factors:
         steps = (stride // dtype.itemsize for stride in strides)
         records.append(Factor(a // tiling.ranges, b, c, d // tiling.sets, *steps))
     return as_row(*records)

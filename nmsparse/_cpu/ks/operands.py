@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, accumulator
 from ..processor import LINE_BYTES
-from .kernels import Layout
 from .sections import Patterns, Tiling
 
 # Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.

@@ -1,29 +1,33 @@
 """Kronecker-sparse products on the CPU. The arrays' layouts choose a kernel and its plan, which is cached.
 
-Factors are listed in the order of application, except in :func:`ks_matmul`.
+Factors are listed in the order of application, except in the two exported functions. A routine here takes
+x, y and the factors.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, Routine, accumulator, on_views
 from ..processor import LINE_BYTES
-from ..records import KEPT_PLANS, address
+from ..records import KEPT_PLANS, address, view
 from ..threads import aligned_zeros, run_in_parts, scratch
 from . import kernels, operands, sections
-from .kernels import Layout
 
 # Up to this batch, most of a tile would be padding.
 FEW_VECTORS = 4
 # The block-diagonal kernel streams all the weights for every few vectors, so they must stay in cache.
 MAX_BLOCK_DIAGONAL_BYTES = 256 << 10
 
-_Product = Callable[..., None]
-"""It takes x, y and the factors."""
+
+def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
+    """The routine for x, the factors from the leftmost on, and y."""
+    product = _choose_product(x, y, *factors[::-1])
+    return lambda x, *others: product(x, *others[::-1])
 
 
 def ks_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray, batch_last: bool) -> None:
@@ -33,12 +37,12 @@ def ks_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray, batch
 
 def multiply(*arrays: np.ndarray) -> None:
     """For x, y and the factors, with one vector in each row of x and y."""
-    _choose_product(*[(array.dtype, array.shape, array.strides) for array in arrays])(*arrays)
+    _choose_product(*[(array.dtype, array.shape, array.strides) for array in arrays])(*map(address, arrays))
 
 
 @functools.lru_cache(KEPT_PLANS)
-def _choose_product(*layouts: Any) -> _Product:
-    x, y, *factors = map(Layout._make, layouts)
+def _choose_product(*layouts: Any) -> Routine:
+    x, y, *factors = itertools.starmap(Layout, layouts)
     real = accumulator(x.dtype)
     plain = (
         all(a.dtype == real and a.strides[1] == real.itemsize for a in (x, y)) and factors[0].dtype == real
@@ -46,13 +50,14 @@ def _choose_product(*layouts: Any) -> _Product:
     if plain and x.shape[0] <= FEW_VECTORS and all(map(_suits_single_vectors, factors)):
         return _by_single_vectors(x, y, factors)
     if plain and len(factors) == 1 and _suits_block_diagonal(x, y, factors[0]):
-        return functools.partial(_by_block_diagonal, operands.cycles_for(x.shape[0], factors))
+        cycles = operands.cycles_for(x.shape[0], factors)
+        return on_views(view, [x, y, *factors], functools.partial(_by_block_diagonal, cycles))
     if sections.needs_halving(operands.patterns_of(factors), real.itemsize, operands.is_batch_last(x)):
-        return _by_halves
+        return on_views(view, [x, y, *factors], _by_halves)
     return _by_tiles(x, y, factors)
 
 
-def _by_tiles(x: Layout, y: Layout, factors: list[Layout]) -> _Product:
+def _by_tiles(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
     batch, real, patterns = x.shape[0], accumulator(x.dtype), operands.patterns_of(factors)
     tiling = sections.cut_into_tiles(patterns, real.itemsize, operands.is_batch_last(x), tiles=2)
     section, copied = tiling.section_of(patterns), operands.needs_copy(factors, batch)
@@ -63,10 +68,11 @@ def _by_tiles(x: Layout, y: Layout, factors: list[Layout]) -> _Product:
     size, cycles = operands.scratch_bytes(tiling, 2, real), operands.cycles_for(batch, factors)
     slots = sections.slots(section)
 
-    def product(*arrays: np.ndarray) -> None:
+    def product(*places: int) -> None:
         if copied:
-            arrays = (*arrays[:2], *map(operands.in_blocks, arrays[2:]))
-        addresses = np.fromiter(map(address, arrays), np.int64)
+            copies = [operands.in_blocks(view(w, at)) for w, at in zip(factors, places[2:], strict=True)]
+            places = (*places[:2], *map(address, copies))
+        addresses = np.fromiter(places, np.int64)
 
         def run(start: int, stop: int) -> None:
             kernels.forward(description, addresses, slots, real, scratch(size), start, stop)
@@ -90,14 +96,12 @@ def _suits_single_vectors(w: Layout) -> bool:
     return contiguous and (c if d == 1 else d) * size % LINE_BYTES == 0
 
 
-def _by_single_vectors(x: Layout, y: Layout, factors: list[Layout]) -> _Product:
+def _by_single_vectors(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
     tiling = sections.single_vectors(operands.patterns_of(factors))
     description, size = kernels.describe(tiling, [x, y], factors), 2 * tiling.rows * x.dtype.itemsize
 
-    def product(*arrays: np.ndarray) -> None:
-        kernels.forward_vectors(
-            description, np.fromiter(map(address, arrays), np.int64), x.dtype, scratch(size)
-        )
+    def product(*addresses: int) -> None:
+        kernels.forward_vectors(description, np.fromiter(addresses, np.int64), x.dtype, scratch(size))
 
     return product
 

@@ -76,7 +76,7 @@ def cut_into_tiles(x: np.ndarray) -> Iterator[tuple[int, int, int]]:
     tiles = round_up(address(memory), LINE_BYTES), batch, padded * TILE_BYTES
     staging = 8 * staging_pitch.py_func(_FEATURES_PER_ITEM) * real.itemsize
     items = count * -(-features // _FEATURES_PER_ITEM)
-    run_on_team(_fill_tiles, (vector_fields(x), tiles, real), items, x.size, staging)
+    run_on_team(_fill_tiles, (vector_fields(x, address(x)), tiles, real), items, x.size, staging)
     yield tiles
 
 

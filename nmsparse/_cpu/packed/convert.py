@@ -48,7 +48,7 @@ _WORDS, _PITCH = words_for(_COLUMNS), _COLUMNS + 64
 
 def nm_pack(w: np.ndarray, mask: np.ndarray | None, packed: Packed) -> bool:
     """Fill ``packed``, and say whether ``mask`` covers every nonzero of ``w``."""
-    arrays = vector_fields(w), vector_fields(w if mask is None else mask), stored_fields(packed)
+    arrays = *(vector_fields(a, address(a)) for a in (w, w if mask is None else mask)), _fields_of(packed)
     arguments = arrays, mask is not None, word_type(w), magnitude_bits(w.dtype)
 
     def work(start: int, stop: int) -> bool:
@@ -60,7 +60,7 @@ def nm_pack(w: np.ndarray, mask: np.ndarray | None, packed: Packed) -> bool:
 
 def nm_unpack(packed: Packed, w: np.ndarray) -> None:
     """Fill the contiguous ``w``."""
-    arguments = stored_fields(packed), address(w), word_type(w)
+    arguments = _fields_of(packed), address(w), word_type(w)
     run_in_parts(lambda start, stop: _unpack_rows(*arguments, start, stop), len(w), 2 * w.size)
 
 
@@ -68,10 +68,14 @@ def nm_check(packed: Packed) -> bool:
     """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
     if packed.columns % 8 and (packed.bitmap[:, -1] >> packed.columns % 8).any():
         return False
-    arguments, bands = (stored_fields(packed), packed.transposable), -(-len(packed.bitmap) // packed.m)
+    arguments, bands = (_fields_of(packed), packed.transposable), -(-len(packed.bitmap) // packed.m)
     return all(
         run_in_parts(lambda start, stop: _check_bands(*arguments, start, stop), bands, 4 * packed.bitmap.size)
     )
+
+
+def _fields_of(packed: Packed) -> tuple[int, ...]:
+    return stored_fields(packed, address(packed.values), address(packed.bitmap))
 
 
 @inline

@@ -1,21 +1,20 @@
 """The product with a few vectors, which is bound by memory: expand a register of W, and multiply densely."""
 
-import functools
 from typing import Any, NamedTuple
 
-import numpy as np
 from numba import int64, uint8
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, Routine, accumulator
 from ..._operands import Packed
 from ..formats import FLOAT32
 from ..jit import inline
 from ..processor import HAS_AVX512, REGISTER_BYTES
-from ..records import KEPT_PLANS
+from ..records import address, as_row, read_record
 from ..simd import Static, clear, lane_sum, local, multiply_add, pointer, prefetch, size, store, unroll
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
-from ..tiles import Vectors, read_run, write_run
+from ..tiles import read_run, write_run
+from .description import open_description
 from .planning import lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
 from .registers import (
     MOST_LANES,
@@ -40,6 +39,7 @@ _CYCLES_PER_ENTRY = 0.3
 class FewPlan(NamedTuple):
     """An item has ``outputs`` outputs. The rest places the buffers in scratch memory."""
 
+    transposed: int
     outputs: int
     input_pitch: int
     output_pitch: int
@@ -51,22 +51,22 @@ class FewPlan(NamedTuple):
     staging_at: int
 
 
-def multiply_few(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) -> None:
+def plan_few(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
-    real = accumulator(x.dtype)
-    plan, items, cycles, memory = _plan(
-        x.shape, y.shape[1], packed.m, real.itemsize, transposed, thread_count()
+    real, (batch, inputs), outputs = accumulator(x.dtype), x.shape, y.shape[1]
+    plan, memory = _cut_up(batch, inputs, outputs, packed.m, real.itemsize, transposed)
+    description = as_row(vector_fields(x), vector_fields(y), stored_fields(packed), plan)
+    items, cycles = -(-outputs // plan.outputs), _CYCLES_PER_ENTRY * inputs * outputs * -(-batch // VECTORS)
+    return lambda *addresses: run_on_team(
+        _multiply_few, (address(description), *addresses, real), items, cycles, memory
     )
-    operands = vector_fields(x), stored_fields(packed), vector_fields(y), plan, transposed, real
-    run_on_team(_multiply_few, operands, items, cycles, memory)
 
 
-@functools.lru_cache(KEPT_PLANS)
-def _plan(
-    x_shape: tuple[int, int], outputs: int, m: int, itemsize: int, transposed: bool, threads: int
-) -> tuple[tuple[int, ...], int, float, int]:
-    """The fields of a :class:`FewPlan`, then the items, cycles and memory of the whole product."""
-    batch, inputs = x_shape
+def _cut_up(
+    batch: int, inputs: int, outputs: int, m: int, itemsize: int, transposed: bool
+) -> tuple[FewPlan, int]:
+    """The plan, and the scratch memory that it needs."""
+    threads = thread_count()
     if transposed:
         share = width = whole_groups(share_of(outputs, threads, 128, 2048), m)
     else:
@@ -75,8 +75,7 @@ def _plan(
     pitches = pitch_for(inputs), pitch_for(share), words_for(width), width * itemsize + REGISTER_BYTES
     counts = vectors * itemsize, vectors * itemsize, ROWS * 8, ROWS
     offsets, memory = lay_out(*(count * pitch for count, pitch in zip(counts, pitches, strict=True)))
-    cycles = _CYCLES_PER_ENTRY * inputs * outputs * -(-batch // VECTORS)
-    return (share, *pitches, *offsets), -(-outputs // share), cycles, memory
+    return FewPlan(transposed, share, *pitches, *offsets), memory
 
 
 class Rows(NamedTuple):
@@ -197,16 +196,11 @@ def _for_each_vector(
 
 @team_kernel
 def _multiply_few(
-    item: int,
-    memory: int,
-    x_fields: Any,
-    w_fields: Any,
-    y_fields: Any,
-    fields: Any,
-    transposed: bool,
-    real: Any,
+    item: int, memory: int, description: int, x_at: int, values: int, bitmap: int, y_at: int, real: Any
 ) -> None:
-    x, w, y, plan = Vectors(*x_fields), Stored(*w_fields), Vectors(*y_fields), FewPlan(*fields)
+    x, w, y, rest = open_description(description, x_at, values, bitmap, y_at)
+    plan = read_record(FewPlan, rest, 0)
+    transposed = plan.transposed
     inputs, outputs = pointer(memory + plan.inputs_at, real), pointer(memory + plan.outputs_at, real)
     starts, padded = local(int64, 1, ROWS), 1 if x.batch == 1 else -(-x.batch // VECTORS) * VECTORS
     for vector in range(padded):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, Routine, accumulator, on_views
 from ..._operands import Packed
 from ..jit import inline
 from ..processor import REGISTER_BYTES
-from ..records import KEPT_PLANS, address
+from ..records import KEPT_PLANS, address, view
 from ..simd import clear, count_bits, pointer, size
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
@@ -65,8 +65,17 @@ class GradientPlan(NamedTuple):
     slots_at: int
 
 
-def nm_weight_grad(x: np.ndarray, dy: np.ndarray, packed: Packed) -> None:
+def plan_nm_weight_grad(x: Layout, dy: Layout, packed: Packed) -> Routine:
     """Fill the values with dyᵀ·x at the kept positions. Each is one thread's sum, in the batch's order."""
+
+    def differentiate(x: np.ndarray, dy: np.ndarray, bitmap: np.ndarray, dw: np.ndarray) -> None:
+        _differentiate(x, dy, packed._replace(values=dw, bitmap=bitmap))
+
+    return on_views(view, [x, dy, packed.bitmap, packed.values], differentiate)
+
+
+def _differentiate(x: np.ndarray, dy: np.ndarray, packed: Packed) -> None:
+    w = stored_fields(packed, address(packed.values), address(packed.bitmap))
     real, dw = accumulator(x.dtype), packed.values
     plan, memory = _plan(len(dw), packed.m, real.itemsize, thread_count())
     items = -(-len(dw) // plan.rows) * -(-packed.columns // plan.columns)
@@ -74,10 +83,11 @@ def nm_weight_grad(x: np.ndarray, dy: np.ndarray, packed: Packed) -> None:
     unrounded = dw if len(parts) == 1 or dw.dtype == real else np.empty(dw.shape, real)
     for part in parts:
         earlier = 0 if part is parts[0] else address(unrounded)
-        target = vector_fields(dw if part is parts[-1] else unrounded)
+        sums = dw if part is parts[-1] else unrounded
+        target = vector_fields(sums, address(sums))
         cycles = dw.size * (2 + len(x[part]) * real.itemsize / REGISTER_BYTES / 2)
         with cut_into_tiles(x[part]) as x_tiles, cut_into_tiles(dy[part]) as dy_tiles:
-            operands = (x_tiles, dy_tiles, stored_fields(packed), target), earlier, tuple(plan), real
+            operands = (x_tiles, dy_tiles, w, target), earlier, tuple(plan), real
             run_on_team(_differentiate_block, operands, items, cycles, memory)
 
 

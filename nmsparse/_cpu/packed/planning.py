@@ -2,16 +2,14 @@
 
 import math
 
-import numpy as np
-
+from ..._arrays import Array
 from ..formats import format_of
 from ..processor import LINE_BYTES
-from ..records import address
 
 
-def vector_fields(array: np.ndarray) -> tuple[int, ...]:
-    """The fields of ``Vectors`` for an array with one vector in each row."""
-    return address(array), format_of(array.dtype), array.itemsize, *array.shape, *array.strides
+def vector_fields(array: Array, address: int = 0) -> tuple[int, ...]:
+    """The fields of ``Vectors`` for an array, or a layout, with one vector in each row."""
+    return address, format_of(array.dtype), array.itemsize, *array.shape, *array.strides
 
 
 def round_up(size: int, unit: int) -> int:

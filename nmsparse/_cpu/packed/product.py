@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, Routine, accumulator, on_views
 from ..._operands import Packed
 from ..jit import inline
 from ..processor import REGISTER_BYTES
-from ..records import KEPT_PLANS
+from ..records import KEPT_PLANS, address, view
 from ..simd import clear, pointer
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
@@ -29,7 +29,7 @@ from .batch import (
     tile_length,
     tile_width,
 )
-from .few import VECTORS, multiply_few
+from .few import VECTORS, plan_few
 from .planning import lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
 from .registers import with_constant_format
 from .rows import Stored, span_of, stored_fields, words_for
@@ -61,11 +61,19 @@ class SlabPlan(NamedTuple):
     staging_at: int
 
 
-def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) -> None:
+def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
-    if len(x) <= FEW_VECTORS:
-        multiply_few(x, packed, y, transposed)
-        return
+    if x.shape[0] <= FEW_VECTORS:
+        return plan_few(x, packed, y, transposed)
+
+    def multiply(x: np.ndarray, values: np.ndarray, bitmap: np.ndarray, y: np.ndarray) -> None:
+        _multiply(x, packed._replace(values=values, bitmap=bitmap), y, transposed)
+
+    return on_views(view, [x, packed.values, packed.bitmap, y], multiply)
+
+
+def _multiply(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) -> None:
+    w = stored_fields(packed, address(packed.values), address(packed.bitmap))
     real, inputs, outputs = accumulator(x.dtype), x.shape[1], y.shape[1]
     slab = _SLAB
     if 2 * len(x) <= tile_length(real.itemsize):
@@ -76,7 +84,7 @@ def nm_matmul(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) ->
         items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
         cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
         with cut_into_tiles(x[part]) as tiles:
-            arrays = tiles, stored_fields(packed), vector_fields(y[part])
+            arrays = tiles, w, vector_fields(y[part], address(y[part]))
             run_on_team(_multiply_tiles, (arrays, tuple(plan), transposed, real), items, cycles, memory)
 
 

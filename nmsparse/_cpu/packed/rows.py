@@ -12,7 +12,6 @@ from ..._operands import Packed
 from ..formats import format_of
 from ..jit import helper, inline
 from ..processor import LINE_BYTES, REGISTER_BYTES
-from ..records import address
 from ..simd import count_bits, pointer, prefetch
 
 
@@ -20,12 +19,12 @@ class Stored(NamedTuple):
     """A packed matrix, with strides in bytes."""
 
     values: int
+    bitmap: int
     format: int
     itemsize: int
     row_stride: int
     slot_stride: int
-    values_end: int
-    bitmap: int
+    values_extent: int
     bitmap_row_stride: int
     byte_stride: int
     rows: int
@@ -43,13 +42,13 @@ class Span(NamedTuple):
     whole_groups: int
 
 
-def stored_fields(packed: Packed) -> tuple[int, ...]:
-    """The fields of :class:`Stored` as a plain tuple, which Numba takes faster."""
+def stored_fields(packed: Packed, values_at: int = 0, bitmap_at: int = 0) -> tuple[int, ...]:
+    """The fields of :class:`Stored`, for arrays or layouts at these addresses."""
     values, bitmap, columns, n, m, _ = packed
-    (rows, slots), (row_stride, slot_stride), first = values.shape, values.strides, address(values)
-    end = first + max(0, (rows - 1) * row_stride) + slots * values.itemsize
-    of_values = first, format_of(values.dtype), values.itemsize, row_stride, slot_stride, end
-    return *of_values, address(bitmap), *bitmap.strides, rows, columns, n, m
+    (rows, slots), (row_stride, slot_stride) = values.shape, values.strides
+    extent = max(0, (rows - 1) * row_stride) + slots * values.itemsize
+    of_values = format_of(values.dtype), values.itemsize, row_stride, slot_stride, extent
+    return values_at, bitmap_at, *of_values, *bitmap.strides, rows, columns, n, m
 
 
 def words_for(width: int) -> int:
@@ -153,7 +152,8 @@ def open_row(words: Any, staging: int, w: Stored, row: int, span: Span) -> int:
     If they are not stored so, they are copied to ``staging``, which has room for the span and that register.
     """
     kept, slots = read_bits(words, w, row, span), slots_of(w, row, span)
-    readable = w.slot_stride == w.itemsize and slots + kept * w.itemsize + REGISTER_BYTES <= w.values_end
+    reach = slots - w.values + kept * w.itemsize + REGISTER_BYTES
+    readable = w.slot_stride == w.itemsize and reach <= w.values_extent
     if readable and has_no_gaps(words, kept, w, span):
         return slots
     _stage(staging, slots, words, w, span)

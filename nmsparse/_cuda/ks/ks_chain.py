@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..._arrays import Layout, Routine
 from .. import partial_sums, runtime
-from ..plans import even_slices, layout
+from ..plans import even_slices, layout, run
 from ..runtime import Array
 from . import ks_factor, ks_grad, ks_monarch, ks_small
 
@@ -11,18 +12,19 @@ WORKSPACE_BYTES = 128 << 20  # for intermediates; a longer batch goes through in
 SLICE_MULTIPLE = 64  # rows; keeps every slice of a batch-last array aligned
 
 
+def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
+    """Plan to overwrite y with the product of x and the factors, of which the last is applied first."""
+    if len(factors) == 1:
+        return ks_factor.plan(x, factors[0], y)
+    fused = len(factors) == 2 and ks_monarch.plan(x, factors[0], factors[1], y)
+    return fused or _plan_in_slices(x, factors, y)
+
+
 def ks_matmul(x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None:
-    """Overwrite y with the product of x and the factors, of which the last is applied first."""
+    """Do what ``plan_ks_matmul`` plans."""
     if batch_last:
         x, y = x.T, y.T
-    if len(factors) == 1:
-        ks_factor.multiply(x, factors[0], y)
-    elif not (len(factors) == 2 and ks_monarch.try_multiply(x, factors[0], factors[1], y)):
-        for rows in _slices(x, 2 * _widest_intermediate(factors)):
-            z = x[rows]
-            for w in reversed(factors[1:]):
-                z = _multiplied(z, w)
-            ks_factor.multiply(z, factors[0], y[rows])
+    run(lambda x, *others: plan_ks_matmul(x, others[:-1], others[-1]), x, *factors, y)
 
 
 def ks_matmul_grad(
@@ -45,6 +47,37 @@ def ks_matmul_grad(
     for rows in slices:
         for i, partials in _backward(x[rows], factors, dy[rows], None if dx is None else dx[rows], dws):
             carries[i] = partial_sums.add_up(partials, dws[i], carries[i], last=rows is slices[-1])
+
+
+def _plan_in_slices(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
+    slices, routines = _slices(x, 2 * _widest_intermediate(factors)), {}
+    for length in {rows.stop - rows.start for rows in slices}:
+        x_part, y_part = (whole._replace(shape=(length, whole.shape[1])) for whole in (x, y))
+        routines[length] = _plan_in_turn(x_part, factors, y_part)
+
+    def routine(x_at: int, *others: int) -> None:
+        for rows in slices:
+            x_from, y_from = x_at + rows.start * x.strides[0], others[-1] + rows.start * y.strides[0]
+            routines[rows.stop - rows.start](x_from, others[:-1], y_from)
+
+    return routine
+
+
+def _plan_in_turn(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
+    """The routine takes the factors' addresses as one sequence."""
+    stages = [x, *(_layout_like(x, _features_out(w)) for w in reversed(factors[1:])), y]
+    steps = list(map(ks_factor.plan, stages, reversed(factors), stages[1:]))
+
+    def routine(at: int, weights: Sequence[int], y_at: int) -> None:
+        rooms: list[Array] = []
+        for step, w, z in zip(steps, weights[:0:-1], stages[1:], strict=False):
+            rooms.append(runtime.empty(z.size, z.dtype))
+            source, at = at, runtime.address(rooms[-1])
+            step(source, w, at)
+            del rooms[:-1]
+        steps[-1](at, weights[0], y_at)
+
+    return routine
 
 
 def _backward(
@@ -73,8 +106,14 @@ def _multiplied(x: Array, w: Array) -> Array:
     return y
 
 
+def _layout_like(x: Layout, features: int) -> Layout:
+    """The layout of an intermediate, which follows that of x."""
+    if x.batch_inner:
+        return Layout.contiguous((features, x.shape[0]), x.dtype).T
+    return Layout.contiguous((x.shape[0], features), x.dtype)
+
+
 def _empty_like(x: Array, features: int) -> Array:
-    """Allocate an intermediate in the layout of x."""
     if layout(x).batch_inner:
         return runtime.empty((features, x.shape[0]), x.dtype).T
     return runtime.empty((x.shape[0], features), x.dtype)
@@ -82,8 +121,9 @@ def _empty_like(x: Array, features: int) -> Array:
 
 def _slices(x: Array, elements_per_row: int) -> list[slice]:
     """Cut the batch into slices whose intermediates fit in the workspace."""
-    most = WORKSPACE_BYTES // (elements_per_row * x.itemsize) if elements_per_row else len(x) + SLICE_MULTIPLE
-    return even_slices(len(x), most, SLICE_MULTIPLE)
+    batch = x.shape[0]
+    most = WORKSPACE_BYTES // (elements_per_row * x.itemsize) if elements_per_row else batch + SLICE_MULTIPLE
+    return even_slices(batch, most, SLICE_MULTIPLE)
 
 
 def _widest_intermediate(factors: Sequence[Array]) -> int:

@@ -4,7 +4,7 @@ The thresholds come from the model in tests/cuda/ks_predict.py. Close calls stay
 """
 
 from .. import cublas, runtime
-from ..plans import even_slices, layout
+from ..plans import Layout, even_slices, layout
 from ..runtime import Array
 from . import ks_permute, ks_tiling
 
@@ -15,7 +15,7 @@ WORKSPACE_BYTES = 128 << 20
 SLICE_MULTIPLE = 256  # rows; with fewer, cuBLAS would mostly read weights
 
 
-def suits(x: Array, w: Array, y: Array) -> bool:
+def suits(x: Layout, w: Layout, y: Layout) -> bool:
     if x.shape[0] < MIN_BATCH:
         return False
     _, b, c, d = w.shape
@@ -28,7 +28,7 @@ def suits(x: Array, w: Array, y: Array) -> bool:
 def try_multiply(x: Array, w: Array, y: Array) -> bool:
     """Overwrite y with x Kᵀ and return True, or return False if cuBLAS cannot do it."""
     a, b, c, d = w.shape
-    direct = _needs_no_permutation(x, y, d)
+    direct = _needs_no_permutation(layout(x), layout(y), d)
     if runtime.is_capturing() or not (direct or (ks_permute.suits(x, c, d) and ks_permute.suits(y, b, d))):
         return False
     blocks = w.transpose(0, 3, 1, 2)
@@ -42,8 +42,8 @@ def try_multiply(x: Array, w: Array, y: Array) -> bool:
     return all(cublas.try_multiply(xs[i], blocks[i], ys[i]) for i in range(len(xs)))
 
 
-def _needs_no_permutation(x: Array, y: Array, d: int) -> bool:
-    return d == 1 or (layout(x).batch_inner and layout(y).batch_inner)
+def _needs_no_permutation(x: Layout, y: Layout, d: int) -> bool:
+    return d == 1 or (x.batch_inner and y.batch_inner)
 
 
 def _permuted(x: Array, blocks: Array, y: Array, d: int) -> bool:

@@ -1,12 +1,23 @@
 """The product with one Kronecker-sparse factor: which kernel runs."""
 
+from ..._arrays import Layout, Routine
+from ..plans import on_arrays, run
 from ..runtime import Array
 from . import ks_cublas, ks_forward, ks_small
 
 
 def multiply(x: Array, w: Array, y: Array) -> None:
     """Overwrite y with x Kᵀ."""
+    run(plan, x, w, y)
+
+
+def plan(x: Layout, w: Layout, y: Layout) -> Routine:
+    """Plan what ``multiply`` does."""
     if ks_small.suits(w):
-        ks_small.multiply(x, w, y)
-    elif not (ks_cublas.suits(x, w, y) and ks_cublas.try_multiply(x, w, y)):
+        return ks_small.plan(x, w, y)
+    return on_arrays(_by_cublas, x, w, y) if ks_cublas.suits(x, w, y) else ks_forward.plan(x, w, y)
+
+
+def _by_cublas(x: Array, w: Array, y: Array) -> None:
+    if not ks_cublas.try_multiply(x, w, y):
         ks_forward.multiply(x, w, y)

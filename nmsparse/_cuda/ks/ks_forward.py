@@ -4,8 +4,9 @@ import functools
 
 import numpy as np
 
+from ..._arrays import Routine
 from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, wave
+from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, on_arrays, run, wave
 from ..runtime import Array, ceil_div
 from . import ks_tiling
 from .ks_operands import Stack, Tile, block_threads, schedule
@@ -18,13 +19,21 @@ MAX_GATHERED_WEIGHTS = 64 * 64
 
 def multiply(x: Array, w: Array, y: Array, tiling: Tiling | None = None) -> None:
     """Overwrite y with x Kᵀ. A ``tiling`` overrides the rule's choice, for tuning."""
-    x_layout, y_layout = layout(x), layout(y)
-    batch_inner = x_layout.batch_inner and y_layout.batch_inner
-    _, b, c, d = w.shape
-    if batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS:
-        # A block wants one strand, which is every d-th weight. The copy lives for this call only.
+    run(functools.partial(plan, tiling=tiling), x, w, y)
+
+
+def plan(x: Layout, w: Layout, y: Layout, tiling: Tiling | None = None) -> Routine:
+    """Plan what ``multiply`` does."""
+    batch_inner, (_, b, c, d) = x.batch_inner and y.batch_inner, w.shape
+    if not (batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS):
+        return _plan(x, w, y, batch_inner, runtime.limits(), tiling).routine(x, w, y)
+
+    def by_strands(x: Array, w: Array, y: Array) -> None:
+        """A block wants one strand, which is every d-th weight. The copy lives for this call only."""
         w = runtime.contiguous_copy(w.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
-    _plan(x_layout, layout(w), y_layout, batch_inner, runtime.limits(), tiling).launch(x, w, y)
+        _plan(layout(x), layout(w), layout(y), batch_inner, runtime.limits(), tiling).launch(x, w, y)
+
+    return on_arrays(by_strands, x, w, y)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -34,9 +43,9 @@ def _plan(
     _, b, c, d = w.shape
     strands = ks_tiling.tile_strands(w.dtype, d, batch_inner)
     tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, strands)
-    for plan in (_plan_with(each, x, w, y, limits) for each in tilings):
-        if plan.shared <= limits.shared_per_block:
-            return plan
+    for launch in (_plan_with(each, x, w, y, limits) for each in tilings):
+        if launch.shared <= limits.shared_per_block:
+            return launch
     raise ValueError(
         f"no tiling of pattern {w.shape} fits in {limits.shared_per_block} bytes of shared memory"
     )

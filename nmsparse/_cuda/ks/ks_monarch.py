@@ -2,9 +2,10 @@
 
 import functools
 
+from ..._arrays import Routine
 from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
-from ..runtime import Array, ceil_div
+from ..plans import PLANS_KEPT, Launch, Layout
+from ..runtime import ceil_div
 from . import ks_tiling
 from .ks_operands import Stack, Tile, block_threads
 
@@ -15,12 +16,13 @@ MAX_RIGHT_STAGES, LEFT_STAGES = 8, 2
 L2_SPEEDUP = 1.6  # over DRAM; a cautious figure
 
 
-def try_multiply(x: Array, left: Array, right: Array, y: Array) -> bool:
-    """Overwrite y with x (left right)ᵀ and return True, or return False if two launches are better."""
-    plan = _plan(layout(x), layout(left), layout(right), layout(y), runtime.limits())
-    if plan:
-        plan.launch(x, right, left, y)
-    return plan is not None
+def plan(x: Layout, left: Layout, right: Layout, y: Layout) -> Routine | None:
+    """Plan to overwrite y with x (left right)ᵀ, or return None if two launches are better."""
+    launch = _plan(x, left, right, y, runtime.limits())
+    if launch is None:
+        return None
+    routine = launch.routine(x, right, left, y)
+    return lambda x, left, right, y: routine(x, right, left, y)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -34,9 +36,9 @@ def _plan(x: Layout, left: Layout, right: Layout, y: Layout, limits: runtime.Lim
     if not all(ks_tiling.SIDES[0] // 2 < size <= ks_tiling.SIDES[-1] for size in (b, c, p, q)):
         return None
     for rows in ROWS:
-        plan = _plan_with(rows, x, left, right, y, limits)
-        if plan and _saves_time(rows, b, c, p, q):
-            return plan
+        launch = _plan_with(rows, x, left, right, y, limits)
+        if launch and _saves_time(rows, b, c, p, q):
+            return launch
     return None
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..._arrays import accumulator
+from ..._arrays import Routine, accumulator
 from .. import partial_sums, runtime
 from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
 from ..runtime import WARP, Array, ceil_div
@@ -23,24 +23,23 @@ def suits(w: Array) -> bool:
     return w.shape[1] <= MAX_SIDE and w.shape[2] <= MAX_SIDE
 
 
-def multiply(x: Array, w: Array, y: Array) -> None:
-    """Overwrite y with x Kᵀ."""
-    plan, _ = _plan(layout(x), None, layout(w), layout(y))
-    plan.launch(x, None, w, y, None)
+def plan(x: Layout, w: Layout, y: Layout) -> Routine:
+    """Plan to overwrite y with x Kᵀ."""
+    return _plan(x, None, w, y)[0].routine(x, None, w, y, None)
 
 
 def gradients(x: Array, w: Array, dy: Array, dx: Array | None) -> Array:
     """Return partial sums of dw, and overwrite dx if given."""
     transposed = w.transpose(0, 2, 1, 3)
-    plan, splits = _plan(layout(dy), layout(x), layout(transposed), None if dx is None else layout(dx))
+    launch, splits = _plan(layout(dy), layout(x), layout(transposed), None if dx is None else layout(dx))
     partials = partial_sums.empty(splits, w)
-    plan.launch(dy, x, transposed, dx, partials)
+    launch.launch(dy, x, transposed, dx, partials)
     return partials
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[Launch, int]:
-    """Launch a launch, in the kernel's own names."""
+    """Plan a launch, in the kernel's own names."""
     a, b, c, d = w.shape
     batch, batch_inner = x.shape[0], x.batch_inner
     sum_size = accumulator(w.dtype).itemsize

@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 
+from ..._arrays import Routine
 from ..._operands import Packed
 from .. import partial_sums, runtime
-from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout, strided, wave
-from ..runtime import Array, ceil_div
+from ..plans import VECTOR_BYTES, Launch, Layout, strided, wave
+from ..runtime import ceil_div
 from .operands import pattern
 
 RUN = 4
@@ -21,20 +22,15 @@ MIN_STEPS = 2  # of a split; with one, no copy overlaps the arithmetic
 _WIDENED = np.dtype([("shift", "i4"), ("pitch", "i4")])
 
 
-def multiply(x: Array, packed: Packed, y: Array, transposed: bool) -> None:
-    """Overwrite y with x·Wᵀ, or with x·W if ``transposed``."""
+def plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+    """Plan to overwrite y with x·Wᵀ, or with x·W if ``transposed``."""
+    launch, splits = _plan(x, packed, y, transposed)
+    routine = functools.partial(launch.routine, x, packed.values, packed.bitmap, y)
+    return partial_sums.plan_in_parts(splits, y, routine) if splits > 1 else routine(None)
+
+
+def _plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> tuple[Launch, int]:
     values, bitmap, columns, n, m, _ = packed
-    plan, splits = _plan(layout(x), layout(values), layout(bitmap), layout(y), columns, n, m, transposed)
-    partials = partial_sums.empty(splits, y) if splits > 1 else None
-    plan.launch(x, values, bitmap, y, partials)
-    if partials is not None:
-        partial_sums.add_up(partials, y)
-
-
-@functools.lru_cache(PLANS_KEPT)
-def _plan(
-    x: Layout, values: Layout, bitmap: Layout, y: Layout, columns: int, n: int, m: int, transposed: bool
-) -> tuple[Launch, int]:
     size, x_size, batch = values.dtype.itemsize, x.dtype.itemsize, x.shape[0]
     outputs, depth = SIDES[size]
     fewest, most = VECTORS[x_size]

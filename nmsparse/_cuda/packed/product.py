@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from ..._arrays import Layout, Routine
 from ..._operands import Packed
 from .. import cublas, runtime
 from ..ks import ks_forward, ks_tiling
-from ..plans import even_slices
+from ..plans import even_slices, on_arrays
 from ..runtime import Array, ceil_div
 from . import few_vectors
 from .pack import collect
@@ -16,11 +17,33 @@ PANEL_BYTES = 32 << 20
 PANEL_MULTIPLE = 128  # rows or columns, which fill cuBLAS's tiles
 
 
-def nm_matmul(x: Array, packed: Packed, y: Array, transposed: bool) -> None:
-    """Overwrite y with x·Wᵀ, or with x·W if ``transposed``. A panel holds all the terms of its outputs."""
+def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+    """Plan to overwrite y with x·Wᵀ, or with x·W if ``transposed``."""
     if x.shape[0] <= MAX_FEW_VECTORS:
-        few_vectors.multiply(x, packed, y, bool(transposed))
-    elif transposed:
+        return few_vectors.plan(x, packed, y, transposed)
+
+    def by_panels(x: Array, values: Array, bitmap: Array, y: Array) -> None:
+        _by_panels(x, packed._replace(values=values, bitmap=bitmap), y, transposed)
+
+    return on_arrays(by_panels, x, packed.values, packed.bitmap, y)
+
+
+def plan_nm_weight_grad(x: Layout, dy: Layout, packed: Packed) -> Routine:
+    """Plan to fill the values with dyᵀ·x at the kept positions, and unused slots with zero."""
+
+    def by_panels(x: Array, dy: Array, bitmap: Array, values: Array) -> None:
+        dw = packed._replace(values=values, bitmap=bitmap)
+        for rows, padded in _row_panels(dw, x):
+            panel = padded[:, : dw.columns]
+            _multiply(dy[:, rows].T, x.T, panel)
+            collect(panel, _rows_of(dw, rows))
+
+    return on_arrays(by_panels, x, dy, packed.bitmap, packed.values)
+
+
+def _by_panels(x: Array, packed: Packed, y: Array, transposed: bool) -> None:
+    """A panel holds all the terms of its outputs."""
+    if transposed:
         for columns, panel in _column_panels(packed, x):
             unpack_columns(packed, panel, columns.start)
             _multiply(x, panel[:, : columns.stop - columns.start].T, y[:, columns])
@@ -28,14 +51,6 @@ def nm_matmul(x: Array, packed: Packed, y: Array, transposed: bool) -> None:
         for rows, panel in _row_panels(packed, x):
             nm_unpack(_rows_of(packed, rows), panel)
             _multiply(x, panel[:, : packed.columns], y[:, rows])
-
-
-def nm_weight_grad(x: Array, dy: Array, packed: Packed) -> None:
-    """Fill the values with dyᵀ·x at the kept positions, and unused slots with zero."""
-    for rows, padded in _row_panels(packed, x):
-        panel = padded[:, : packed.columns]
-        _multiply(dy[:, rows].T, x.T, panel)
-        collect(panel, _rows_of(packed, rows))
 
 
 def _multiply(a: Array, b: Array, out: Array) -> None:

@@ -1,0 +1,32 @@
+"""What a product's kernel is told: records that follow from the layouts, and the addresses of one call."""
+
+from typing import Any
+
+from numba import int64
+
+from ..jit import inline
+from ..records import read_record
+from ..simd import pointer, primitive
+from ..tiles import Vectors
+from .rows import Stored
+
+_VECTOR_FIELDS, _STORED_FIELDS = len(Vectors._fields), len(Stored._fields)
+
+
+@primitive
+def _placed(record: Any, field: Any, address: Any) -> Any:
+    """A record with an address in one of its fields."""
+    return record, lambda context, builder, old, _, new: builder.insert_value(old, new, field.literal_value)
+
+
+@inline
+def open_description(description: int, x: int, values: int, bitmap: int, y: int) -> Any:
+    """From the records of two batches, a packed matrix and a plan: the first three, and where the last is."""
+    row = pointer(description, int64)
+    w = read_record(Stored, row + 2 * _VECTOR_FIELDS, 0)
+    return (
+        _placed(read_record(Vectors, row, 0), 0, x),
+        _placed(_placed(w, 0, values), 1, bitmap),
+        _placed(read_record(Vectors, row, 1), 0, y),
+        row + (2 * _VECTOR_FIELDS + _STORED_FIELDS),
+    )
