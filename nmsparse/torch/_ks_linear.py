@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..kronecker import factorize, monarch_patterns
 from ..kronecker.patterns import check_chain, matrix_shape
-from ._guide import Guide
+from ._guide import Guide, follow_checkpoint
 from ._ks_ops import ks_matmul
 from ._mask import Mask
 from ._product import autocast, is_autocast_on
@@ -36,6 +36,8 @@ class KSLinear(StructuredLinear):
     >>> KSLinear([(1, 4, 4, 8), (4, 8, 16, 1)])(torch.ones(5, 64)).shape
     torch.Size([5, 32])
     """
+
+    loaded_parts: frozenset[str] = frozenset()  # of a checkpoint that comes shard by shard
 
     def __init__(
         self,
@@ -128,10 +130,7 @@ class KSLinear(StructuredLinear):
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if self.guide is None and prefix + "guide.progress" in state:
-            self.guide = Guide(self.factors[0])
-        if self.guide is not None and prefix + "factors.0" in state:
-            self.guide.follow(state, prefix + "guide.", (self.out_features, self.in_features))
+        follow_checkpoint(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
 
 

@@ -24,10 +24,15 @@ class Descent(NamedTuple):
 
 
 class Mask(nn.Module):
-    """Masks a matrix, or the b×c blocks of a Kronecker-sparse factor."""
+    """Masks a matrix, or the b×c blocks of a Kronecker-sparse factor.
+
+    ``age`` and ``descent`` are buffers, since PyTorch sends nothing else of a checkpoint from rank to rank.
+    """
 
     keep: Tensor
-    descent: Descent | None = None
+    age: Tensor
+    descent: Tensor | None
+    schedule: Descent | None = None
 
     def __init__(self, weight: Tensor, n: int, m: int, refresh_every: int | None) -> None:
         super().__init__()
@@ -40,12 +45,13 @@ class Mask(nn.Module):
         if rows % self.m or columns % self.m:
             what = "weight" if weight.ndim == 2 else f"block of pattern {tuple(weight.shape)}"
             raise ValueError(f"the {rows}×{columns} {what} needs sides that are multiples of m={m}")
-        self.refresh_every, self.age = refresh_every, 0
+        self.refresh_every = refresh_every
         self.register_buffer("keep", torch.ones_like(weight, dtype=torch.bool))
+        self._register_counters(age=0)
 
     @property
     def is_scheduled(self) -> bool:
-        return self.refresh_every is not None or (self.descent is not None and self.n > self.descent.last)
+        return self.refresh_every is not None or (self.schedule is not None and self.n > self.schedule.last)
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.refresh_every is None:
@@ -56,7 +62,7 @@ class Mask(nn.Module):
     @torch.no_grad()
     def choose(self, weight: Tensor) -> None:
         """Solve for the mask of ``weight``. A fixed mask also zeroes what it prunes."""
-        self.age = 0
+        self.age = torch.zeros_like(self.age)
         if weight.is_meta:
             return
         entries = whole(weight)
@@ -67,17 +73,30 @@ class Mask(nn.Module):
 
     def advance(self, weight: Tensor) -> None:
         if self.refresh_every is not None:
-            self.age += 1
+            self.age = self.age + 1
             if self.age >= self.refresh_every:
                 self.choose(weight)
-        elif self.descent is not None and self.n > self.descent.last:
-            descent = self.descent._replace(step=self.descent.step + 1)
-            if descent.n < self.n:
-                self._narrow(weight, descent.n)
-            self.descent = descent
+        elif self.schedule is not None and self.n > self.schedule.last:
+            schedule = self.schedule._replace(step=self.schedule.step + 1)
+            if schedule.n < self.n:
+                self._narrow(weight, schedule.n)
+            self.follow(schedule)
+
+    def follow(self, schedule: Descent) -> None:
+        self.schedule, self.n = schedule, schedule.n
+        self.descent = torch.tensor(schedule, device=self.keep.device)
 
     def extra_repr(self) -> str:
         return f"{self.n}:{self.m}, refresh_every={self.refresh_every}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "age" in vars(self):  # Older pickles hold an integer.
+            self._register_counters(self.__dict__.pop("age"))
+
+    def _register_counters(self, age: int) -> None:
+        self.register_buffer("age", torch.tensor(age, device=self.keep.device))
+        self.register_buffer("descent", None)
 
     @torch.no_grad()
     def _narrow(self, weight: Tensor, n: int) -> None:
@@ -86,19 +105,19 @@ class Mask(nn.Module):
         # A mask that was taken from a pruned weight with spare zeros may hold no full one.
         is_full = int(keep.sum()) * self.m == keep.numel() * self.n
         keep &= transposable_mask(_blocks_last(entries), n, self.m, within=keep if is_full else None)
-        self.n = n
         assign(weight, self(entries))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "age"] = torch.tensor(self.age, device="cpu")
-        if self.descent is not None:
-            destination[prefix + "descent"] = torch.tensor(self.descent, device="cpu")
+        if self.schedule is not None:  # to_empty leaves the buffer without its numbers.
+            destination[prefix + "descent"] = torch.tensor(self.schedule, device=self.keep.device)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        self.age = int(state.pop(prefix + "age", self.age))
-        if prefix + "descent" in state:
-            self._follow(state.pop(prefix + "descent"), prefix)
+        if prefix + "descent" in state and not state[prefix + "descent"].is_meta:
+            self.follow(self._checked_schedule(state[prefix + "descent"], prefix))
+        elif self.descent is not None:
+            state[prefix + "descent"] = self.descent
+        state.setdefault(prefix + "age", self.age)
         keep = state.get(prefix + "keep")
         if keep is not None:
             keep = state[prefix + "keep"] = keep.bool()
@@ -109,14 +128,13 @@ class Mask(nn.Module):
             )
         super()._load_from_state_dict(state, prefix, *args)
 
-    def _follow(self, stored: Tensor, prefix: str) -> None:
+    def _checked_schedule(self, stored: Tensor, prefix: str) -> Descent:
         step, steps, first, last = map(int, stored.tolist()) if stored.shape == (4,) else (0, 0, 0, 0)
         if not (0 <= step <= steps > 0 and 1 <= last < first <= self.m and self.refresh_every is None):
             raise ValueError(
                 f"{prefix}descent in the state dict is no schedule for a fixed mask with m={self.m}"
             )
-        self.descent = Descent(step, steps, first, last)
-        self.n = self.descent.n
+        return Descent(step, steps, first, last)
 
 
 def lossless_mask(weight: Tensor, n: int, m: int) -> Tensor:

@@ -107,6 +107,7 @@ class PackedLinear(StructuredLinear):
         )
         take_over(layer, self, {"unmasked": self.to_dense()})
         layer.mask.keep.copy_(kept_positions(self.bitmap, self.in_features))
+        layer.mask.age.zero_()
         return layer
 
     def reset_parameters(self) -> None:

@@ -88,7 +88,7 @@ def prune_gradually(model: nn.Module, n: int, steps: int) -> None:
             "such as n=16, m=16, without refresh_every"
         )
     for layer, mask in chosen:
-        mask.descent = Descent(0, steps, mask.n, n)
+        mask.follow(Descent(0, steps, mask.n, n))
         watch(layer)
 
 
@@ -105,6 +105,8 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
             guides.append(layer)
         elif isinstance(layer, StructuredLinear):
             release(layer)
+            if isinstance(layer, KSLinear) and layer.loaded_parts:
+                layer.loaded_parts = frozenset()
             for mask, weight in layer.masked_parameters():
                 mask.advance(weight)
     if guides:

@@ -76,6 +76,20 @@ def fsdp_resumed_after_the_ramp(rank, folder):
     return fsdp(rank, folder, stop=RAMP_STEPS + 1)
 
 
+def fsdp_resumed_from_the_first_rank(rank, folder):
+    """Only it reads the checkpoint, and the other must learn where the schedules stand."""
+    model, optimizer = sharded(0)
+    train(model, optimizer, rank, range(2))
+    options = states.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights, moments = states.get_state_dict(model, optimizer, options=options)
+    model, optimizer = sharded(1)
+    options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    states.set_model_state_dict(model, weights, options=options)
+    states.set_optimizer_state_dict(model, optimizer, moments, options=options)
+    train(model, optimizer, rank, range(2, STEPS))
+    return gathered(model)
+
+
 def shards_that_cut_blocks(rank, folder):
     torch.manual_seed(rank)
     with torch.device("meta"):
@@ -98,7 +112,14 @@ def shards_that_cut_blocks(rank, folder):
     return gathered(model)
 
 
-TRAININGS = [ddp, ddp_wrapped_again, fsdp, fsdp_resumed_in_mid_ramp, fsdp_resumed_after_the_ramp]
+TRAININGS = [
+    ddp,
+    ddp_wrapped_again,
+    fsdp,
+    fsdp_resumed_in_mid_ramp,
+    fsdp_resumed_after_the_ramp,
+    fsdp_resumed_from_the_first_rank,
+]
 
 
 def run_cases(rank, folder):

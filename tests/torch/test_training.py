@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import math
 import warnings
 
@@ -123,6 +124,25 @@ def test_loading_other_layers_leaves_a_warm_start_alone():
     expected = copy.deepcopy(model.state_dict()) | {"2.bias": torch.ones(16)}
     model.load_state_dict({"2.bias": torch.ones(16)}, strict=False)
     assert_close(model.state_dict(), expected)
+
+
+def test_shards_in_any_order_keep_a_warm_start():
+    model, optimizer = start_training()
+    take_step(model, optimizer, 0)
+    state = model[0].state_dict()
+    for order in itertools.permutations(["factors.0", "guide.weight", "guide.progress"]):
+        for layer in nmt.MonarchLinear(16, 16), start_training()[0][0]:
+            for key in *order, "factors.1", "bias":
+                layer.load_state_dict({key: state[key]}, strict=False)
+            assert_close(layer.state_dict(), state, atol=0, rtol=0)
+            assert layer.guide.alpha == model[0].guide.alpha
+
+    finished = nmt.MonarchLinear(16, 16).state_dict()
+    with pytest.raises(ValueError, match="these factors may start another"):
+        layer.load_state_dict(finished)
+    nmt.advance(layer, make_optimizer(layer))
+    layer.load_state_dict(finished)
+    assert_close(layer.state_dict(), finished)
 
 
 def test_state_dicts_keep_their_documented_format():
