@@ -1,7 +1,6 @@
 """Replacing a model's linear layers, and putting plain ones back."""
 
 import copy
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from .._selection import NameFilter
+from ._pretrained import saves_our_layers
 from .dense import check_model, count_owners, has_trainable_weight, is_conv1d, is_dense, obstacle
 from .layer import StructuredLinear
 
@@ -108,10 +108,10 @@ def swap_linear_layers(
     for swap in swaps:
         _install(model, swap.names, swap.layer)
     is_ours = any(isinstance(swap.layer, StructuredLinear) for swap in swaps)
-    if is_ours and hasattr(model, "save_pretrained") and "nmsparse.transformers" not in sys.modules:
+    if is_ours and hasattr(model, "save_pretrained") and not saves_our_layers(model):
         warnings.warn(
-            "import nmsparse.transformers, or call restore(), before this model's save_pretrained: "
-            "otherwise from_pretrained cannot load the swapped layers",
+            f"call restore() before this {type(model).__name__}'s save_pretrained, or the swapped layers "
+            "will not load: only the models of a transformers that suits the llm extra can store them",
             stacklevel=2,
         )
     return report

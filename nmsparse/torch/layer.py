@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._mask import Mask
+from ._pretrained import prepare_saving
 from ._product import is_traced
 from ._reminder import watch
 from ._sharded import is_sharded
@@ -22,6 +23,7 @@ class StructuredLinear(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         watch(self)
+        prepare_saving()
 
     @property
     def weight(self) -> Tensor:
@@ -55,6 +57,7 @@ class StructuredLinear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         watch(self)
+        prepare_saving()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "weight" in state and not state[prefix + "weight"].numel():

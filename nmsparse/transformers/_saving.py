@@ -7,6 +7,7 @@ A model without our layers passes through unchanged.
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ from ._layers import describe_layer, layer_class
 from ._names import opens_under_own_names, original_names
 
 _PACKED_KEYS = {"values": "weight", "bitmap": _stored.bitmap_key("weight")}
+_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # A state dict's keys leave these out.
 
 
 def register() -> None:
@@ -47,14 +49,9 @@ def register() -> None:
 
 def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
     """Put the tensors as they are stored among the arguments, and return their description."""
-    with torch.device("meta"):
-        skeleton = type(model)(copy.deepcopy(model.config))  # what from_pretrained will start from
-    places = {path: module for path, module in skeleton.named_modules() if is_dense(module)}
-    layers = {
-        path: module
-        for path, module in model.named_modules()
-        if isinstance(module, StructuredLinear) and path in places
-    }
+    skeleton = _skeleton(model)
+    places = dict(skeleton.named_modules())
+    layers = _swapped_layers(model, places)
     if not layers:
         return None
     if arguments.get("distributed_checkpoint"):
@@ -79,6 +76,42 @@ def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
         {names[path]: tensor for path, tensor in packed.items()},
         {names[path]: describe_layer(path, layer) for path, layer in layers.items() if path not in packed},
     )
+
+
+def _skeleton(model: Any) -> nn.Module:
+    """What ``from_pretrained`` will start from, or nothing if that takes more than the config."""
+    cls, config = type(model), copy.deepcopy(model.config)
+    try:
+        inspect.signature(cls.__init__).bind(model, config)
+    except TypeError:
+        return nn.Module()
+    with torch.device("meta"):
+        return cls(config)
+
+
+def _swapped_layers(model: nn.Module, places: Mapping[str, nn.Module]) -> dict[str, StructuredLinear]:
+    """Our layers that stand where the model's class puts a dense one, by their names in the state dict."""
+    layers, strays = {}, []
+    for name, module in model.named_modules():
+        path = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        if not isinstance(module, StructuredLinear):
+            continue
+        if path not in places:
+            strays.append(path)
+        elif is_dense(places[path]):
+            layers[path] = module
+        elif not isinstance(module, type(places[path])):
+            raise ValueError(
+                f"{path} is a {type(module).__name__}, but from_pretrained would make a "
+                f"{type(places[path]).__name__} there and drop its weights"
+            )
+    if strays:  # Trainer can still resume from such a folder.
+        warnings.warn(
+            f"the config alone gives a {type(model).__name__} no place for {len(strays)} nmsparse layers, "
+            f"such as {strays[0]}, so from_pretrained may drop them; merge or unload any adapters first",
+            stacklevel=4,
+        )
+    return layers
 
 
 def _packing(path: str, layer: Any, place: nn.Module) -> PackedTensor | None:

@@ -1,16 +1,20 @@
 """`save_pretrained` and `from_pretrained` with packed tensors and our other layers."""
 
 import json
+import pickle
 import random
 import shutil
 import sys
+import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.quantizers import auto
@@ -19,6 +23,7 @@ import nmsparse as nm
 import nmsparse.torch as nmt
 import nmsparse.transformers
 from nmsparse import _stored
+from nmsparse.torch import _pretrained
 from nmsparse.torch.layer import StructuredLinear
 from tests.tiny_models import make_model
 
@@ -252,14 +257,87 @@ def test_a_layer_that_is_stored_fused_is_saved_under_its_own_name(tmp_path):
     assert_same_logits(model, loaded)
 
 
-def test_without_the_import_loading_raises_and_swapping_warns(llama, mixed, monkeypatch):
+def test_without_the_import_loading_raises(llama, mixed, monkeypatch):
     monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "nmsparse")
-    monkeypatch.delitem(sys.modules, "nmsparse.transformers")
     for folder in llama[1], mixed:
         with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
             AutoModelForCausalLM.from_pretrained(folder)
-    with pytest.warns(UserWarning, match="import nmsparse.transformers"):
-        nmt.swap_linear_layers(make_model("llama"), to_packed)
+
+
+@pytest.mark.parametrize("made", ["by a swap", "before transformers was imported", "by unpickling"])
+def test_saving_needs_no_import(made, tmp_path, monkeypatch):
+    model = make_model("llama")
+    pickled = pickle.dumps(nmt.MonarchLinear(32, 48))
+    # As in a process that has yet to import nmsparse.transformers.
+    base = transformers.PreTrainedModel
+    monkeypatch.setattr(base, "save_pretrained", base.save_pretrained.__wrapped__)
+    monkeypatch.delitem(sys.modules, "nmsparse.transformers")
+    monkeypatch.delattr(nm, "transformers")
+    _pretrained._load_support.cache_clear()
+    if made == "by a swap":
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            nmt.swap_linear_layers(model, to_packed)
+    elif made == "by unpickling":
+        model.model.layers[0].mlp.up_proj = pickle.loads(pickled)
+    else:
+        with mock.patch.dict(sys.modules, {"transformers.modeling_utils": None}):
+            layer = nmt.MonarchLinear(32, 48)
+        assert "nmsparse.transformers" not in sys.modules
+        model.model.layers[0].mlp.up_proj = layer
+    model.save_pretrained(tmp_path)
+    assert_same_logits(model, load(tmp_path))
+
+
+def test_a_model_that_transformers_does_not_save_warns_at_the_swap():
+    class Other(nn.Sequential):
+        save_pretrained = None
+
+    with pytest.warns(UserWarning, match=r"call restore\(\) before this Other's save_pretrained"):
+        nmt.swap_linear_layers(Other(nn.Linear(16, 16)), to_packed)
+
+
+def test_layers_within_pytorchs_checkpoint_wrapper_are_saved(tmp_path):
+    model = make_model("llama")
+    nmt.swap_linear_layers(model, to_packed)
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    model.save_pretrained(tmp_path)
+    assert_same_logits(model, load(tmp_path))
+
+
+class Native(transformers.PreTrainedModel):
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.body = nn.Sequential(
+            nmt.MonarchLinear(16, 16),
+            nmt.TransposableSparseLinear(16, 16, refresh_every=5),
+            nmt.PackedLinear(16, 16),
+        )
+        self.post_init()
+
+
+def test_a_class_that_makes_our_layers_itself_comes_back(tmp_path):
+    model, x = Native(transformers.PreTrainedConfig()), torch.randn(3, 16)
+    nmt.advance(model, torch.optim.SGD(model.parameters()))
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, Native)
+    assert_close(dict(loaded.state_dict()), dict(model.state_dict()), atol=0, rtol=0)
+    assert torch.equal(loaded.body(x), model.body(x))
+    model.body[1] = nmt.PackedLinear.from_masked(model.body[1])
+    with pytest.raises(ValueError, match="would make a TransposableSparseLinear there"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_class_that_needs_more_than_a_config_is_saved_with_a_warning(tmp_path):
+    class Demanding(Native):
+        def __init__(self, config, extra):
+            super().__init__(config)
+
+    model = Demanding(transformers.PreTrainedConfig(), 1)
+    with pytest.warns(UserWarning, match="no place for 3 nmsparse layers"):
+        model.save_pretrained(tmp_path)
+    assert_close(dict(Demanding.from_pretrained(tmp_path, 1).state_dict()), dict(model.state_dict()))
 
 
 def test_a_dense_model_from_a_packed_config_is_saved_as_dense(llama, tmp_path):
