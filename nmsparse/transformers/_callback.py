@@ -32,6 +32,7 @@ class AdvanceCallback(TrainerCallback):
         """``Trainer`` does not show its DDP wrapper to callbacks, so watch for its first call."""
         self._forget_wrapper()
         model = parts["model"]
+        _check_engine(args, model)
 
         def notice(module: nn.Module, inputs: Any) -> None:
             if isinstance(module, DistributedDataParallel) and model in module.modules():
@@ -62,6 +63,15 @@ class AdvanceCallback(TrainerCallback):
     def _forget_wrapper(self) -> None:
         self._end_search()
         self._wrapper = None
+
+
+def _check_engine(args: Any, model: nn.Module) -> None:
+    is_flat = any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules())
+    if is_flat or getattr(args, "deepspeed_plugin", None) is not None:
+        raise ValueError(
+            f"{'FSDP1' if is_flat else 'DeepSpeed'} keeps the weights in flat buffers, where a warm start "
+            "cannot end and a mask cannot be solved; use DDP, or FSDP2 with fsdp_config={'version': 2}"
+        )
 
 
 def _guides(model: nn.Module) -> list[Any]:

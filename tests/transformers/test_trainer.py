@@ -1,11 +1,14 @@
 import warnings
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.testing import assert_close
 
 import nmsparse.torch as nmt
@@ -77,6 +80,29 @@ def test_training_resumes_to_the_same_bits_in_the_ramp_and_after_it(tmp_path, ow
     assert_close(dict(loaded.state_dict()), expected, atol=0, rtol=0)
 
 
+def test_training_resumes_from_shards_that_split_every_layer(tmp_path):
+    trainer = make_trainer(tmp_path, save_strategy="steps", save_steps=2)
+    trainer.model.save_pretrained = partial(trainer.model.save_pretrained, max_shard_size=1000)
+    expected = trained(trainer)
+    for step in 2, 4:
+        assert (tmp_path / f"checkpoint-{step}/model.safetensors.index.json").exists()
+        with mock.patch("gc.collect"):  # transformers calls it after each shard.
+            resumed = trained(make_trainer(tmp_path), str(tmp_path / f"checkpoint-{step}"))
+        assert_close(resumed, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["FSDP1", "DeepSpeed"])
+def test_engines_with_flat_weights_are_refused_before_the_first_step(engine):
+    """Neither runs without a GPU, so these are the marks that they leave."""
+    model, arguments = torch.nn.Module(), SimpleNamespace(deepspeed_plugin=None)
+    if engine == "FSDP1":
+        model._fsdp_wrapped_module = nmt.MonarchLinear(16, 16)
+    else:
+        arguments.deepspeed_plugin = object()
+    with pytest.raises(ValueError, match=f"{engine} keeps the weights in flat buffers"):
+        AdvanceCallback().on_train_begin(arguments, None, None, model=model)
+
+
 def test_without_the_callback_there_is_one_warning(tmp_path):
     with warnings.catch_warnings(record=True, action="always") as caught:
         trained(make_trainer(tmp_path, callbacks=[]))
@@ -102,13 +128,43 @@ def shard_one_rank(rank, folder):
     model.save_pretrained(folder / "second", is_main_process=rank == 0, state_dict=state)
 
 
+def make_fsdp_trainer(folder, config, **options):
+    """Accelerate turns FSDP on only for accelerators, so do what it would."""
+    options |= {"per_device_train_batch_size": 1, "ddp_backend": "gloo", "fsdp": True, "fsdp_config": config}
+    trainer = make_trainer(folder, **options)
+    state, trainer.is_fsdp_enabled = trainer.accelerator.state, True
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    return trainer
+
+
+FSDP_RUNS = {
+    "unbroken": ({"activation_checkpointing": True}, None),
+    "resumed in mid ramp": ({}, 2),
+    "resumed after the ramp": ({}, 4),
+    "sent from the first rank": ({"cpu_ram_efficient_loading": True}, None),
+}
+
+
+def train_one_rank_under_fsdp2(rank, folder):
+    for name, (config, step) in FSDP_RUNS.items():
+        saving = {"save_strategy": "steps", "save_steps": 2} if name == "unbroken" else {}
+        trainer = make_fsdp_trainer(folder / name, config, **saving)
+        trainer.train(step and str(folder / f"unbroken/checkpoint-{step}"))
+        assert isinstance(trainer.model, FSDPModule)
+        trainer.save_model()
+        trainer.accelerator.free_memory()
+        PartialState().distributed_type = DistributedType.MULTI_CPU
+
+
 def run_one_rank(rank, folder):
     shard_one_rank(rank, folder)
     train_one_rank(rank, folder)
+    train_one_rank_under_fsdp2(rank, folder)
 
 
-def test_two_processes_train_like_one_under_trainer_and_from_a_reloaded_model_under_fsdp2(tmp_path):
-    """Starting ranks is slow, so one pair runs both."""
+def test_two_processes_train_like_one_under_trainer_and_from_a_reloaded_model(tmp_path):
+    """Starting ranks is slow, so one pair runs them all."""
     expected = trained(make_trainer(tmp_path))
     make_mixed("gpt2")[0].save_pretrained(tmp_path / "first")
     unsharded = load(tmp_path / "first")
@@ -118,6 +174,8 @@ def test_two_processes_train_like_one_under_trainer_and_from_a_reloaded_model_un
     first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, expected, atol=1e-4, rtol=0)
+    for name in FSDP_RUNS:
+        assert_close(dict(load(tmp_path / name).state_dict()), expected, atol=1e-4, rtol=0)
     saved = load(tmp_path / "second")
     assert kinds(saved) == kinds(unsharded)
     assert_close(dict(saved.state_dict()), dict(unsharded.state_dict()), atol=1e-4, rtol=0)
