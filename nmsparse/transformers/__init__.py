@@ -21,8 +21,8 @@ def with_lora_support(lora_config: Any) -> Any:
     """Return this ``peft.LoraConfig``, ready for our layers and for pruned dense ones.
 
     On an N:M layer the update is masked, so merging keeps both the outputs and the pattern. On a
-    Kronecker-sparse layer it is ordinary, and merging raises. PEFT does not save this setting, so pass such
-    a config when loading the adapter too.
+    Kronecker-sparse layer it is ordinary, and merging raises. Pass such a config when loading the adapter
+    too: PEFT alone refuses a masked one. A saved adapter that was trained without a mask stays without.
 
     Examples
     --------

@@ -14,32 +14,55 @@ from ..torch import KSLinear, PackedLinear, TransposableSparseLinear
 from ..torch.dense import dense_weight, is_conv1d
 from ..torch.layer import StructuredLinear
 
+# PEFT passes over unknown fields and tensors, but it refuses an unknown initialisation, and quotes it.
+_MARK = "masked update: load with config=nmsparse.transformers.with_lora_support(config)"
+
+
+class MaskingConfig(LoraConfig):
+    """For an adapter that is masked on N:M layers. Once saved, it stops PEFT from loading that unmasked."""
+
+    has_masked_layers = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | ({"init_lora_weights": _MARK} if self.has_masked_layers else {})
+
 
 def register(config: Any) -> None:
-    if not isinstance(config, LoraConfig):
+    if type(config) not in (LoraConfig, MaskingConfig):
         raise TypeError(f"lora_config must be a peft.LoraConfig, got {type(config).__name__}")
     if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
         raise ValueError(
             "PEFT's 'all-linear' passes over nmsparse's layers; name them in target_modules, "
             "such as ['q_proj', 'v_proj']"
         )
+    if config.init_lora_weights == _MARK:
+        config.__class__, config.init_lora_weights, config.has_masked_layers = MaskingConfig, True, True
+    elif not _is_of_a_saved_adapter(config):
+        config.__class__ = MaskingConfig
     taken = config._custom_modules or {}
     config._register_custom_module(
         {cls: _adapt for cls in (StructuredLinear, nn.Linear, Conv1D) if cls not in taken}
     )
 
 
+def _is_of_a_saved_adapter(config: LoraConfig) -> bool:
+    was_read = hasattr(config, "_peft_version_missing")  # Only from_pretrained sets it.
+    return was_read and (config.inference_mode or config.base_model_name_or_path is not None)
+
+
 def _adapt(base: nn.Module, adapter_name: str, *, parameter_name: str | None = None, **options: Any) -> Any:
     """The LoRA layer for ``base``, or None to leave it to PEFT."""
     if parameter_name is not None:
         return None
-    if isinstance(base, KSLinear):
-        return KSLoraLinear(base, adapter_name, **options)
+    if not isinstance(base, StructuredLinear) and not _is_pruned(base):
+        return None
+    if isinstance(base, KSLinear) or not isinstance(options["config"], MaskingConfig):
+        return UnmaskedLoraLinear(base, adapter_name, **options)
     if isinstance(base, PackedLinear):
         return PackedLoraLinear(base, adapter_name, **options)
     if isinstance(base, TransposableSparseLinear):
         return MaskedLoraLinear(base, adapter_name, **options)
-    return PrunedLoraLinear(base, adapter_name, **options) if _is_pruned(base) else None
+    return PrunedLoraLinear(base, adapter_name, **options)
 
 
 def _is_pruned(dense: nn.Module) -> bool:
@@ -56,6 +79,19 @@ class _LoraLinear(lora.Linear):
         super().__init__(base, adapter_name, **options)
         self.fan_in_fan_out = is_conv1d(base)
 
+    def update_layer(self, adapter_name: str, *args: Any, config: LoraConfig, **options: Any) -> None:
+        if config.init_lora_weights == _MARK:  # load_adapter reads a further adapter's config itself.
+            register(config)
+        is_masked = isinstance(self, _NMLoraLinear)
+        if isinstance(config, MaskingConfig) != is_masked and not isinstance(self.base_layer, KSLinear):
+            raise ValueError(
+                f"the adapter {adapter_name!r} cannot join the others: an N:M layer takes either masked "
+                "ones, which were made with with_lora_support, or ordinary ones"
+            )
+        if is_masked:
+            config.has_masked_layers = True
+        super().update_layer(adapter_name, *args, config=config, **options)
+
     def _get_in_out_features(self, module: nn.Module) -> tuple[int, int]:
         rows, columns = (module.weight.T if is_conv1d(module) else module.weight).shape
         return columns, rows
@@ -71,14 +107,15 @@ class _LoraLinear(lora.Linear):
             )
 
 
-class KSLoraLinear(_LoraLinear):
-    """An ordinary adapter beside a Kronecker-sparse layer, whose factors cannot absorb it."""
+class UnmaskedLoraLinear(_LoraLinear):
+    """An ordinary adapter, which the layer cannot absorb. On an N:M layer, it was trained without a mask."""
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         if any(name in self.lora_A for name in check_adapters_to_merge(self, adapter_names)):
+            kind = "Kronecker-sparse" if isinstance(self.base_layer, KSLinear) else "N:M sparse"
             raise ValueError(
-                "a Kronecker-sparse layer plus a low-rank update is not Kronecker-sparse. Keep the adapter "
-                "unmerged; or, for a dense model, save it, unload(), restore() the layers, load it and merge"
+                f"this layer plus an unmasked low-rank update is not {kind}. Keep the adapter unmerged; or, "
+                "for a dense model, save it, unload(), restore() the layers, and merge it with plain PEFT"
             )
 
 

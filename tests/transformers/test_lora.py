@@ -66,6 +66,42 @@ def test_an_adapter_trains_reloads_and_merges_with_the_logits_and_the_pattern(mo
         assert torch.equal(merged.get_submodule(name).weight != before, before != 0)
 
 
+@pytest.mark.parametrize("kind", ["packed", "restored"])
+def test_peft_alone_refuses_a_masked_adapter_unless_the_model_has_one(kind, tmp_path):
+    model = tuned(make_base("llama", kind)[0], "llama")
+    logits = model(TOKENS).logits
+    model.add_weighted_adapter(["default"], [1.0], "copy", "cat")
+    model.save_pretrained(tmp_path)
+    for folder in tmp_path, tmp_path / "copy":
+        with pytest.raises(ValueError, match=r"nmsparse\.transformers\.with_lora_support"):
+            peft.PeftModel.from_pretrained(make_base("llama", "restored")[0], folder)
+    with pytest.raises(ValueError, match=r"nmsparse\.transformers\.with_lora_support"):
+        make_base("llama", "restored")[0].load_adapter(str(tmp_path))
+
+    model.load_adapter(tmp_path / "copy", "further")
+    model.set_adapter("further")
+    assert_close(model(TOKENS).logits, logits, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="either masked ones"):
+        model.add_adapter("plain", peft.LoraConfig(target_modules=TARGETS["llama"]))
+
+
+@pytest.mark.parametrize("kind", ["packed", "restored"])
+def test_an_adapter_that_was_trained_without_a_mask_gets_none(kind, tmp_path):
+    config = peft.LoraConfig(target_modules=TARGETS["llama"], init_lora_weights=False)
+    plain = peft.get_peft_model(make_base("llama", "restored")[0], config)
+    plain.save_pretrained(tmp_path)
+    model = reloaded(make_base("llama", kind)[0], tmp_path)
+    assert_close(model(TOKENS).logits, plain(TOKENS).logits, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="not N:M sparse"):
+        model.merge_and_unload()
+
+
+def test_saving_the_base_from_under_an_adapter_warns(tmp_path):
+    model = tuned(make_base("llama", "packed")[0], "llama")
+    with pytest.warns(UserWarning, match="merge or unload any adapters first"):
+        model.get_base_model().save_pretrained(tmp_path)
+
+
 def test_a_packed_adapter_has_the_gradients_of_a_masked_one():
     masked, x = nmt.TransposableSparseLinear(16, 8), torch.randn(3, 16)
     results = []
@@ -88,7 +124,8 @@ def test_a_monarch_layer_refuses_to_merge_and_its_advice_works(tmp_path):
     model.save_pretrained(tmp_path)
     model.unload()
     report.restore()
-    assert_close(reloaded(base, tmp_path).merge_and_unload()(TOKENS).logits, logits, atol=1e-4, rtol=0)
+    merged = peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload()
+    assert_close(merged(TOKENS).logits, logits, atol=1e-4, rtol=0)
 
 
 def test_dense_layers_get_pefts_own_adapter():
