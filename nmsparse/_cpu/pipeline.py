@@ -1,20 +1,41 @@
-"""Numba's compiler without the work that it would repeat.
+"""Numba's compiler without the work that it would repeat, or that kernels have no use for.
 
 Numba optimises every function together with all that it calls, and makes machine code of it, so a step four
-calls deep is compiled five times. Here a step is only simplified, and stays LLVM IR for its kernel.
+calls deep is compiled five times. Here a step stays LLVM IR, and is optimised once, with its kernel.
 """
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from numba.core import compiler, types
+from llvmlite import binding
+from numba.core import compiler, typed_passes, types, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 
+# Kernels define no inner functions and count no references, so nothing has to trace their variables' lives.
+_NEEDLESS_PASSES = (
+    untyped_passes.WithLifting,
+    untyped_passes.InlineClosureLikes,
+    typed_passes.InlineOverloads,
+    typed_passes.IRLegalization,
+    typed_passes.AnnotateTypes,
+)
 
-class _StepLibrary(JITCodeLibrary):
+
+class _Library(JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """Only shrink the code, which each caller copies."""
+        module.data_layout = self._codegen._data_layout
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, self._codegen._pass_builder())
+
+
+class _StepLibrary(_Library):
     """Code that is only ever linked into a kernel."""
 
     codegen = SimpleNamespace(set_env=lambda name, environment: None)
@@ -29,16 +50,25 @@ class _StepLibrary(JITCodeLibrary):
         self._finalized = True
 
 
-class _KernelLibrary(JITCodeLibrary):
+class _KernelLibrary(_Library):
     def _optimize_final_module(self) -> None:
         # Hidden from other kernels, a step needs no machine code of its own once it has been inlined.
         for function in self._final_module.functions:
             if function.linkage.name == "linkonce_odr":
                 function.linkage = "internal"
-        super()._optimize_final_module()
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
 
 
-class StepCompiler(compiler.Compiler):
+class _Compiler(compiler.Compiler):
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [entry for entry in pipeline.passes if entry[0] not in _NEEDLESS_PASSES]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class StepCompiler(_Compiler):
     """The pipeline for a function that only kernels call."""
 
     def compile_extra(self, function: Any) -> Any:
@@ -46,13 +76,13 @@ class StepCompiler(compiler.Compiler):
         return super().compile_extra(function)
 
 
-class KernelCompiler(compiler.Compiler):
+class KernelCompiler(_Compiler):
     """The pipeline for an entry point."""
 
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _KernelLibrary(self.state.targetctx.codegen(), function.__qualname__)
         self.state.library.enable_object_caching()
-        with _operators_typed_once():
+        with _operators_typed_once(), _garbage_left():
             return super().compile_extra(function)
 
 
@@ -78,3 +108,15 @@ def _operators_typed_once() -> Iterator[None]:
         yield
     finally:
         types.Function.get_call_type = search
+
+
+@contextlib.contextmanager
+def _garbage_left() -> Iterator[None]:
+    """Pause the collector, which would search the compiler's many small objects again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
