@@ -1,6 +1,6 @@
 """Any framework's arrays in, the caller's type out: all that knows dtypes, DLPack and streams."""
 
-from .call import Call, borrow, swap_axes
+from .call import Call, borrow, serving_torch, swap_axes
 from .cuda import OnStream, cuda_problem, import_cupy
 from .devices import HOST, device_of
 from .dtypes import (
@@ -44,6 +44,7 @@ __all__ = [
     "import_cupy",
     "is_float",
     "on_views",
+    "serving_torch",
     "swap_axes",
     "take_apart",
     "view_at",

@@ -1,5 +1,6 @@
 """The arguments of one public call as NumPy or CuPy arrays, and its results as the caller's type."""
 
+import threading
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, Self
@@ -14,6 +15,8 @@ from .layouts import Layout, host_address, take_apart, view_at
 # Any other producer frees memory in the order of a stream that we cannot see, so the call waits.
 _ON_KNOWN_STREAMS = frozenset({TORCH, CUPY})
 
+_latest = threading.local()
+
 
 def borrow(**named: Array) -> "Call":
     """For a ``with`` block: the arguments as arrays of one device, with it and the caller's stream current.
@@ -24,6 +27,11 @@ def borrow(**named: Array) -> "Call":
     if out is not None:
         _prepare_output(out)
     return Call(named) if device == HOST else CudaCall(named, device)
+
+
+def serving_torch() -> bool:
+    """Whether the first argument of this thread's latest call on host memory was a tensor."""
+    return framework_of(getattr(_latest, "kind", np.ndarray)) is TORCH
 
 
 def swap_axes(array: Array, first: int, second: int) -> Array:
@@ -44,6 +52,7 @@ class Call:
 
     def __init__(self, named: Mapping[str, Array]) -> None:
         self._named, self.like = named, next(iter(named.values()))
+        _latest.kind = type(self.like)
 
     def __enter__(self) -> Self:
         return self

@@ -50,6 +50,14 @@ class _StepLibrary(_Library):
         self._finalized = True
 
 
+class _ApartLibrary(_StepLibrary):
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration and not function.linkage:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
+
 class _KernelLibrary(_Library):
     def _optimize_final_module(self) -> None:
         # Hidden from other kernels, a step needs no machine code of its own once it has been inlined.
@@ -71,9 +79,17 @@ class _Compiler(compiler.Compiler):
 class StepCompiler(_Compiler):
     """The pipeline for a function that only kernels call."""
 
+    library = _StepLibrary
+
     def compile_extra(self, function: Any) -> Any:
-        self.state.library = _StepLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library = self.library(self.state.targetctx.codegen(), function.__qualname__)
         return super().compile_extra(function)
+
+
+class ApartCompiler(StepCompiler):
+    """The same for one that is never inlined."""
+
+    library = _ApartLibrary
 
 
 class KernelCompiler(_Compiler):

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numba.core import types
+from numba.core import cgutils, types
 
 from .._arrays.layouts import host_address, view_at
+from .jit import ROUTINE_ARGUMENTS
 from .simd import I64, primitive
 
 KEPT_PLANS = 256
@@ -36,3 +37,28 @@ def read_record(record: Any, row: Any, index: Any) -> Any:
         )
 
     return result, emit
+
+
+@primitive
+def call_routine(routine: Any, records: Any) -> Any:
+    """Call the code at an address from ``jit.address_of_routine``, on a row of integers and pointers.
+
+    ``records`` is a tuple of tuples, which are laid end to end.
+    """
+
+    def emit(context: Any, builder: Any, code: Any, values: Any) -> None:
+        fields = [
+            builder.ptrtoint(value, I64)
+            if isinstance(kind, types.CPointer)
+            else context.cast(builder, value, kind, types.int64)
+            for record, kinds in zip(cgutils.unpack_tuple(builder, values), records, strict=True)
+            for value, kind in zip(cgutils.unpack_tuple(builder, record), kinds, strict=True)
+        ]
+        row = cgutils.alloca_once(builder, I64, len(fields))
+        for index, field in enumerate(fields):
+            builder.store(field, builder.gep(row, [I64(index)]))
+        signature = context.call_conv.get_function_type(types.none, ROUTINE_ARGUMENTS)
+        function = builder.inttoptr(code, signature.as_pointer())
+        context.call_conv.call_function(builder, function, types.none, ROUTINE_ARGUMENTS, [row])
+
+    return types.none, emit

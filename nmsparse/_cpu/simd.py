@@ -103,6 +103,13 @@ def emit_store(builder: Any, address: Any, value: Any) -> Any:
     return builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
+def emit_prefetch(builder: Any, address: Any, locality: int = 2) -> None:
+    """Emit a prefetch into the second-level cache, or with a ``locality`` of 3 into the first."""
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), I32(0), I32(locality), I32(1)])
+
+
 def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     """Emit a call of the LLVM intrinsic ``name``, in its variant for the first value's vector type."""
     vector = values[0].type
@@ -299,12 +306,7 @@ def clear(address: Any, count: Any) -> Any:
 
 
 def _prefetch(locality: int) -> Any:
-    def emit(context: Any, builder: Any, at: Any) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(at, cgutils.voidptr_t), I32(0), I32(locality), I32(1)])
-
-    return types.none, emit
+    return types.none, lambda context, builder, at: emit_prefetch(builder, at, locality)
 
 
 @primitive

@@ -24,6 +24,8 @@ from .threads import run_in_parts, scratch, thread_count
 MIN_CYCLES_PER_MEMBER = 10_000
 """A spinning thread starts within about a microsecond."""
 
+MAX_CYCLES_PER_LAUNCH = 1_000_000_000
+
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
 _ENTRY = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 _GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_ENTRY.as_pointer(), cgutils.voidptr_t, I32, I32])
@@ -53,20 +55,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_find_openmp.cache_clear)
 
 
-def run_on_team(launch: Any, operands: tuple[Any, ...], items: int, cycles: float, memory: int) -> None:
+def run_on_team(
+    launch: Any,
+    operands: tuple[Any, ...],
+    items: int,
+    cycles: float,
+    memory: int,
+    wants_openmp: Callable[[], bool] = lambda: "torch" in sys.modules,
+) -> None:
     """Run a :func:`team_kernel` on ``range(items)``, with ``memory`` bytes of scratch for each thread.
 
     The operands are integers, dtypes and plain tuples of them. ``cycles`` estimates the whole cost.
     """
 
     def run(start: int, stop: int, parallel: int = 0, threads: int = 1) -> None:
-        launch(parallel, threads, scratch(threads * memory), memory, start, stop, operands)
+        launch(parallel, threads, scratch(threads * memory, threads), memory, start, stop, operands)
 
     threads = min(thread_count(), items, int(cycles // MIN_CYCLES_PER_MEMBER))
     if threads <= 1:
         run(0, items)
-    elif (openmp := "torch" in sys.modules and _find_openmp()) and (size := openmp.team_size()) > 1:
-        run(0, items, openmp.parallel, min(threads, size))
+    elif (openmp := wants_openmp() and _find_openmp()) and (size := openmp.team_size()) > 1:
+        # Ctrl-C is noticed between launches.
+        threads = min(threads, size)
+        step = max(int(items * threads * MAX_CYCLES_PER_LAUNCH / cycles), 4 * threads)
+        for start in range(0, items, step):
+            run(start, min(start + step, items), openmp.parallel, threads)
     else:
         run_in_parts(run, items, cycles)
 

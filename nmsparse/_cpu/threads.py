@@ -44,18 +44,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, allocate: Any = np.empty) -> np.ndarray:
     """An array that starts on a cache line."""
-    memory = np.zeros(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    memory = allocate(math.prod(shape) * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -address(memory) % 64)
 
 
-def scratch(size: int) -> np.ndarray:
-    """At least ``size`` bytes for this thread's next kernel, starting on a cache line."""
+aligned_zeros = functools.partial(aligned_empty, allocate=np.zeros)
+
+
+def scratch(size: int, threads: int = 1) -> np.ndarray:
+    """At least ``size`` bytes, from a cache line on, for this thread's next kernel on so many threads."""
     memory = getattr(_per_thread, "memory", None)
     if memory is None or memory.size < size:
         memory = aligned_zeros((size,), np.dtype(np.uint8))
-        if size <= MAX_KEPT_SCRATCH:
+        if size <= threads * MAX_KEPT_SCRATCH:
             _per_thread.memory = memory
     return memory
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from numba import float32, uint8, uint16
 
 from .formats import BFLOAT16, from_bfloat16, from_float16, to_bfloat16, to_float16
-from .jit import helper, inline
-from .lookahead import aim
+from .jit import apart, helper, inline
 from .networks import columns_of
 from .processor import LINE_BYTES
 from .simd import clear, copy_bytes, itemsize, lane_of, load, pointer, splat, store
@@ -94,17 +93,7 @@ def _is_plain(array: Vectors, rows: int, tile: Any) -> bool:
     return whole and array.itemsize == array.feature_stride == size and array.vector_stride % size == 0
 
 
-@helper
-def look_ahead(cursor: Any, array: Vectors, steps: int) -> None:
-    """Aim a prefetch cursor at an array's vectors, if they are made of contiguous runs."""
-    if array.feature_stride == array.itemsize:
-        aim(cursor, array.address, array.features * array.itemsize, array.vector_stride, array.batch, steps)
-    else:
-        length = array.batch * array.itemsize if array.vector_stride == array.itemsize else 0
-        aim(cursor, array.address, length, array.feature_stride, array.features, steps)
-
-
-@helper
+@apart
 def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, real: Any) -> None:
     """Fill a tile, with zeros after the last vector up to a whole line."""
     padded = -(-array.batch // line_length(tile)) * line_length(tile)
@@ -143,7 +132,7 @@ def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, r
                 store(tile + (slots[feature + k] * pitch + column), square[k])
 
 
-@helper
+@apart
 def store_tile(array: Vectors, tile: Any, pitch: int, staging: Any, real: Any) -> None:
     """Write out a tile whose rows are in the order of the features."""
     if _runs_along_batch(array):

@@ -177,16 +177,16 @@ def working_megabytes(bench, batch):
 
 def run_cpu(bench):
     batch, patterns = (40, MODEL_SET[3:5]) if bench.tiny else (4096, MODEL_SET)
-    for name, measure, goal in (
-        ("forward", time_forward, 3),
-        ("training", time_training, 2.5),
-        ("batch-last", time_batch_last, 1.3),
+    for name, measure, goal, least in (
+        ("forward", time_forward, 4, 0.9),
+        ("training", time_training, 3.5, None),
+        ("batch-last", time_batch_last, 1.5, 0.95),
     ):
         cases = (operands(bench, [pattern], batch, torch.float32) for pattern in patterns)
         speedups = [measure(bench, x, w)[0] for x, (w,) in cases]
         bench.target(f"{name}: geometric mean speed-up", statistics.geometric_mean(speedups), at_least=goal)
-        if name == "forward":
-            bench.target("forward: least speed-up", min(speedups), at_least=0.9)
+        if least:
+            bench.target(f"{name}: least speed-up", min(speedups), at_least=least)
     time_monarch(bench, batch, torch.float32, training=False)
     bench.target(
         "Monarch training: dense / ours", time_monarch(bench, batch, torch.float32, training=True), at_least=5

@@ -19,6 +19,7 @@ from nmsparse._cpu.packed.registers import (
     with_constant_format,
 )
 from nmsparse._cpu.simd import pointer, store
+from tests.cpu import ks_routes
 from tests.devices import Host
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
 from tests.packed.cases import check_products, packed_on, sparse, whole_numbers
@@ -72,6 +73,12 @@ def products():
         w, mask = sparse((270, 211), n, m, dtype, full=0.999)
         for batch in 1, 2, 7, 9, 30, 40, 300:
             check_products(cpu, w, mask, packed_on(cpu, w, mask, n, m), batch)
+
+
+def kronecker():
+    for case in ks_routes.IN_PLACE:
+        if case.dtype == F32 and all(d == 1 or d >= 16 for *_, d in case.patterns):
+            ks_routes.check(case)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """What only the CPU kernels can get wrong: bounds, scratch memory, threads and processors."""
 
-import ctypes
-import mmap
 import multiprocessing
 import os
 import subprocess
@@ -20,31 +18,20 @@ from nmsparse._cpu import processor, team, threads
 from nmsparse._cpu.packed import batch as tiling
 from nmsparse._cpu.packed import convert
 from nmsparse._operands import Packed
+from tests.cpu.guards import guarded, posix
 from tests.devices import Host
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, far_apart
 from tests.packed import routines
 from tests.packed.cases import FEW, MANY, check_products, packed_on, sparse, whole_numbers
 
 CPU = Host("cpu")
-posix = pytest.mark.skipif(os.name != "posix", reason="needs mprotect and fork")
-
-
-def guarded(array, at_end=True):
-    """A copy that ends, or starts, at a page that no one may touch."""
-    inner = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-    for offset in 0, mmap.PAGESIZE + inner:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
-    copy = np.ndarray(array.shape, array.dtype, memory, mmap.PAGESIZE + at_end * (inner - array.nbytes))
-    copy[...] = array
-    return copy
 
 
 @pytest.fixture
 def guarded_scratch(monkeypatch):
     """Scratch memory of exactly the size asked for, full of NaN."""
     for module in team, convert:
-        monkeypatch.setattr(module, "scratch", lambda size: guarded(np.full(size, 0xFF, np.uint8)))
+        monkeypatch.setattr(module, "scratch", lambda size, threads=1: guarded(np.full(size, 0xFF, np.uint8)))
 
 
 @posix
@@ -197,7 +184,7 @@ def run_for(name, features, *checks):
 
 @pytest.mark.skipif(not processor.HAS_AVX512, reason="the other tests run on AVX2 or less")
 def test_avx2():
-    assert run_for("haswell", "+avx2,+f16c,+fma", "registers", "products") == ["True", "False"]
+    assert run_for("haswell", "+avx2,+f16c,+fma", "registers", "products", "kronecker") == ["True", "False"]
 
 
 def test_a_processor_with_no_extensions_and_arm():

@@ -5,26 +5,27 @@ A factor reads a tile whose rows are ordered (i, l, k), so that each block's inp
 
 from typing import Any, NamedTuple
 
-from numba.core import cgutils, types
+from numba import uint8
 
-from ..jit import helper, inline
-from ..lookahead import advance
+from ..jit import apart, helper, inline
 from ..networks import columns_of
 from ..processor import LINE_BYTES
+from ..records import call_routine
 from ..simd import (
-    I64,
     Vector,
-    as_vector,
     clear,
-    emit_call,
     emit_load,
+    itemsize,
     lane_sum,
     multiply_add,
+    pointer,
     prefetch,
     primitive,
     store,
 )
 from ..tiles import line_length
+from .dense import PANEL_BYTES, PANEL_LINES, panels_for
+from .lookahead import take
 
 NARROW_BLOCK = 6
 """Up to this c, a block's row would leave most of a line empty, so its gradient is summed along the batch."""
@@ -43,46 +44,18 @@ class Factor(NamedTuple):
     stride_l: int
 
 
-@primitive
-def _sum_of_products(
-    rows: Any, scalars: Any, row_stride: Any, step: Any, lines: Any, pitch: Any, depth: Any
-) -> Any:
-    """The micro-kernel. For each row: the sum over k < depth of scalars[row, k] × the line at lines[k].
+class Tile(NamedTuple):
+    """Rows of vectors' entries, ``pitch`` values apart."""
 
-    Six rows fill 12 of AVX2's 16 registers, and need 8 loads for 12 multiply-adds.
-    """
-    line = Vector(lines.dtype, LINE_BYTES * 8 // lines.dtype.bitwidth)
-    result = types.UniTuple(line, rows.literal_value)
+    start: Any
+    pitch: int
 
-    def emit(
-        context: Any,
-        builder: Any,
-        _: Any,
-        left: Any,
-        down: Any,
-        along: Any,
-        right: Any,
-        apart: Any,
-        count: Any,
-    ) -> Any:
-        sums = [
-            cgutils.alloca_once_value(builder, context.get_value_type(line)(None))
-            for _ in range(result.count)
-        ]
-        with cgutils.for_range(builder, count) as loop:
-            values = emit_load(builder, builder.gep(right, [builder.mul(loop.index, apart)]), line.lanes)
-            column = builder.gep(left, [builder.mul(loop.index, along)])
-            for row, running in enumerate(sums):
-                scalar = builder.load(builder.gep(column, [builder.mul(I64(row), down)]), align=1)
-                operands = (
-                    as_vector(context, builder, scalar, line.dtype, line),
-                    values,
-                    builder.load(running),
-                )
-                builder.store(emit_call(builder, "fmuladd", values.type, *operands), running)
-        return context.make_tuple(builder, result, [builder.load(running) for running in sums])
 
-    return result, emit
+class Engine(NamedTuple):
+    """The address of the dense product for groups of one value, and its prefetch queue."""
+
+    routine: int
+    ahead: Any
 
 
 @primitive
@@ -92,127 +65,45 @@ def _load_line(address: Any) -> Any:
 
 
 @inline
-def _next_rows(remaining: int) -> int:
-    """Fewer than four rows leave the multipliers idle, so 8 splits as 4 + 4."""
-    return 6 if remaining >= 6 and remaining != 8 else 4 if remaining >= 4 else min(remaining, 2)
-
-
-def _micro_kernel(finish: Any) -> Any:
-    """The micro-kernel for a run-time count of rows, whose sums go to ``finish(target, spacing, sums)``."""
-
-    @inline
-    def products(
-        rows: int,
-        target: Any,
-        spacing: Any,
-        scalars: Any,
-        down: int,
-        step: int,
-        lines: Any,
-        pitch: int,
-        depth: int,
-    ) -> None:
-        if rows == 6:
-            finish(target, spacing, _sum_of_products(6, scalars, down, step, lines, pitch, depth))
-        elif rows == 4:
-            finish(target, spacing, _sum_of_products(4, scalars, down, step, lines, pitch, depth))
-        elif rows == 2:
-            finish(target, spacing, _sum_of_products(2, scalars, down, step, lines, pitch, depth))
-        else:
-            finish(target, spacing, _sum_of_products(1, scalars, down, step, lines, pitch, depth))
-
-    return products
-
-
-@_micro_kernel
-@inline
-def _scatter_products(target: Any, spacing: tuple[Any, int], sums: Any) -> None:
-    slots, pitch = spacing
-    for row in range(len(sums)):
-        store(target + slots[row] * pitch, sums[row])
-
-
-@_micro_kernel
-@inline
-def _store_products(target: Any, pitch: int, sums: Any) -> None:
-    for row in range(len(sums)):
-        store(target + row * pitch, sums[row])
-
-
-@_micro_kernel
-@inline
-def _add_products(target: Any, pitch: int, sums: Any) -> None:
-    for row in range(len(sums)):
-        store(target + row * pitch, _load_line(target + row * pitch) + sums[row])
-
-
-@inline
 def _apply_butterflies(
-    target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor, ahead: Any
+    target: Tile, slots: Any, source: Tile, columns: int, w: Any, factor: Factor, ahead: Any
 ) -> None:
     """:func:`apply_factor` for 2×2 blocks, where the micro-kernel's loops would cost more than its sums."""
-    down, along = factor.stride_j, factor.stride_k
+    down, along, line = factor.stride_j, factor.stride_k, line_length(w)
     for i in range(factor.a):
         for l in range(factor.d):
             row, at = 2 * (i * factor.d + l), w + (i * factor.stride_i + l * factor.stride_l)
             w00, w01, w10, w11 = at[0], at[along], at[down], at[down + along]
-            inputs, upper, lower = source + row * pitch, slots[row] * pitch, slots[row + 1] * pitch
-            advance(ahead)
-            for t in range(0, columns, line_length(source)):
-                first, second = _load_line(inputs + t), _load_line(inputs + (pitch + t))
-                store(target + (upper + t), multiply_add(second, w01, multiply_add(first, w00, 0)))
-                store(target + (lower + t), multiply_add(second, w11, multiply_add(first, w10, 0)))
+            inputs = source.start + row * source.pitch
+            upper, lower = (
+                target.start + slots[row] * target.pitch,
+                target.start + slots[row + 1] * target.pitch,
+            )
+            upcoming, pace = take(ahead, (columns + line - 1) // line)
+            for t in range(0, columns, line):
+                prefetch(pointer(upcoming, uint8))
+                upcoming += pace
+                first, second = _load_line(inputs + t), _load_line(inputs + (source.pitch + t))
+                store(upper + t, multiply_add(second, w01, multiply_add(first, w00, 0)))
+                store(lower + t, multiply_add(second, w11, multiply_add(first, w10, 0)))
 
 
-@helper
+@apart
 def apply_factor(
-    target: Any, slots: Any, source: Any, pitch: int, columns: int, w: Any, factor: Factor, ahead: Any
+    target: Tile, slots: Any, source: Tile, columns: int, w: Any, factor: Factor, engine: Engine
 ) -> None:
-    """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order.
-
-    The prefetch cursors at ``ahead`` advance between calls of the micro-kernel.
-    """
+    """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order."""
     _, b, c, d, _, down, along, _ = factor
     if b == 2 and c == 2:
-        _apply_butterflies(target, slots, source, pitch, columns, w, factor, ahead)
+        _apply_butterflies(target, slots, source, columns, w, factor, engine.ahead)
         return
+    size, panels = itemsize(w), panels_for((columns + line_length(w) - 1) // line_length(w))
     for i in range(factor.a):
         for l in range(d):
-            inputs, j = source + (i * d + l) * c * pitch, 0
-            while j < b:
-                rows, to = _next_rows(b - j), slots + ((i * d + l) * b + j)
-                weights = w + (i * factor.stride_i + l * factor.stride_l + j * down)
-                for t in range(0, columns, line_length(source)):
-                    advance(ahead)
-                    _scatter_products(
-                        rows, target + t, (to, pitch), weights, down, along, inputs + t, pitch, c
-                    )
-                j += rows
-
-
-@helper
-def apply_block_diagonal(
-    y: Any, y_pitch: int, x: Any, x_pitch: int, count: int, w: Any, factor: Factor
-) -> None:
-    """Multiply contiguous vectors by a factor with d = 1, with no tile: the lines run along the outputs.
-
-    b is a whole number of lines, and ``w`` is ordered (i, line of j, k, j within the line).
-    """
-    _, b, c, _, _, _, _, _ = factor
-    line, first = line_length(x), 0
-    while first < count:
-        rows = _next_rows(count - first)
-        for i in range(factor.a):
-            inputs = x + (first * x_pitch + i * c)
-            for k in range(0, c, line):
-                for row in range(rows, 2 * rows):
-                    prefetch(inputs + (row * x_pitch + k))
-            for j in range(i * b, (i + 1) * b, line):
-                to, weights = y + (first * y_pitch + j), w + j * c
-                for row in range(rows, 2 * rows):
-                    prefetch(to + row * y_pitch)
-                _store_products(rows, to, y_pitch, inputs, x_pitch, 1, weights, line, c)
-        first += rows
+            left = w + (i * factor.stride_i + l * factor.stride_l), 0, down * size, along * size
+            right = source.start + (i * d + l) * c * source.pitch, PANEL_BYTES, source.pitch * size
+            to = target.start, PANEL_BYTES, target.pitch * size, LINE_BYTES, slots + (i * d + l) * b
+            call_routine(engine.routine, ((b, c), panels, left, right, to, (0, engine.ahead)))
 
 
 @helper
@@ -274,31 +165,31 @@ def _add_dot_products_in_fours(dw: Any, dy: Any, x: Any, pitch: int, columns: in
 
 @inline
 def _add_outer_products(
-    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, ahead: Any
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, engine: Engine
 ) -> None:
-    line, down = line_length(x), factor.stride_j
-    for k in range(0, factor.c, line):
-        # Turn a line's worth of inputs, so that the sum over the batch runs down the micro-kernel's depth.
+    line, size = line_length(x), itemsize(x)
+    for k in range(0, factor.c, PANEL_LINES * line):
+        # Turn a panel's worth of inputs, so that the sum over the batch runs down the micro-kernel's depth.
+        lines = min((factor.c - k + line - 1) // line, PANEL_LINES)
         for t in range(0, columns, 8):
-            for part in range(0, line, 8):
+            for part in range(0, lines * line, 8):
                 square = columns_of(x + ((k + part) * pitch + t), pitch)
                 for row in range(8):
-                    store(turned + ((t + row) * line + part), square[row])
-        j = 0
-        while j < factor.b:
-            rows, to, scalars = _next_rows(factor.b - j), dw + (j * down + k), dy + j * pitch
-            advance(ahead)
-            _add_products(rows, to, down, scalars, pitch, 1, turned, line, columns)
-            j += rows
+                    store(turned + ((t + row) * lines * line + part), square[row])
+        left, right = (dy, 0, pitch * size, size), (turned, 0, lines * LINE_BYTES)
+        to = dw + k, 0, factor.stride_j * size, LINE_BYTES, 0
+        call_routine(
+            engine.routine, ((factor.b, columns), (1, lines, lines), left, right, to, (1, engine.ahead))
+        )
 
 
-@helper
+@apart
 def add_weight_gradient(
-    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, ahead: Any
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, engine: Engine
 ) -> None:
     """Add a tile's share to ``dw``, whose rows are padded to whole lines unless the block is narrow.
 
-    The rows of ``dy`` are ordered (i, l, j). ``turned`` has room for a line for each column.
+    The rows of ``dy`` are ordered (i, l, j). ``turned`` has room for a panel's lines for each column.
     """
     # The last block's padding is read from the tile's spare rows, where stale bits could be slow subnormals.
     clear(x + factor.a * factor.c * factor.d * pitch, line_length(x) * pitch)
@@ -312,4 +203,4 @@ def add_weight_gradient(
             elif factor.c <= NARROW_BLOCK:
                 _add_dot_products(sums, outputs, inputs, pitch, columns, factor)
             else:
-                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned, ahead)
+                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned, engine)

@@ -13,10 +13,12 @@ import numpy as np
 from ..._arrays import Layout, accumulator
 from ..processor import LINE_BYTES
 from ..records import KEPT_PLANS, address
-from ..threads import aligned_zeros, run_in_parts, scratch, thread_count
-from . import kernels, operands, sections
+from ..threads import aligned_zeros, thread_count
+from . import kernels, operands, sections, steps
+from .dense import dense_routine
 from .factors import NARROW_BLOCK
 from .product import ks_matmul, multiply
+from .stretches import run_stretches
 
 # dw is summed over at most this many stretches of the batch, which are then added in order.
 MAX_STRETCHES, MIN_STRETCH = 32, 512
@@ -55,9 +57,15 @@ def _differentiate(
 def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Callable[..., None]:
     x, dy, dx, *factors = itertools.starmap(Layout, layouts)
     itemsize = accumulator(x.dtype).itemsize
-    if sections.needs_halving(operands.patterns_of(factors), itemsize, operands.is_batch_last(x)):
+    patterns, last = operands.patterns_of(factors), max(i for i, need in enumerate(needs[1:]) if need)
+    plan: steps.Backward | _ByTiles
+    if steps.suits([x, dy, dx], patterns[:last] + sections.transposed(patterns), factors):
+        plan = steps.Backward([x, dy, dx], factors, needs[0], needs[1:])
+    elif sections.needs_halving(patterns, itemsize, operands.is_batch_last(x)):
         return _by_halves
-    return _ByTiles([x, dy, dx], factors, needs[0], needs[1:])
+    else:
+        plan = _ByTiles([x, dy, dx], factors, needs[0], needs[1:])
+    return _InStretches(plan, x.shape[0], factors, needs[1:])
 
 
 def _by_halves(
@@ -73,37 +81,55 @@ def _by_halves(
 
 
 class _ByTiles:
-    """The plan for the kernel ``backward``. The sums of all dws lie in one row, each starting on a line."""
+    """The plan for the kernel ``backward``, with the members of ``steps.Backward``."""
 
     def __init__(self, batches: list[Layout], factors: list[Layout], need_dx: bool, need_dws: Sequence[bool]):
         x, patterns, tiles = batches[0], operands.patterns_of(factors), len(factors) + 2
-        self.batch, self.real = x.shape[0], accumulator(x.dtype)
-        tiling = sections.cut_into_tiles(patterns, self.real.itemsize, operands.is_batch_last(x), tiles)
-        section = tiling.section_of(patterns)
-        self.sections, self.size = (
-            tiling.ranges * tiling.sets,
+        self.real = accumulator(x.dtype)
+        tiling = sections.cut_into_tiles(
+            patterns, self.real.itemsize, x.shape[0], operands.is_batch_last(x), tiles
+        )
+        self.sections, self.block = tiling.ranges * tiling.sets, tiling.columns
+        self.memory, self.sums = (
             operands.scratch_bytes(tiling, tiles, self.real),
+            list(map(_sums_layout, factors)),
         )
 
         needed = [index for index, need in enumerate(need_dws) if need]
-        self.highest, self.copied = needed[-1], operands.needs_copy(factors, self.batch)
-        self.sums = [_sums_layout(w) for w in factors]
-        sizes = [_sums_bytes(w) if need else 0 for w, need in zip(self.sums, need_dws, strict=True)]
-        *self.offsets, self.row_bytes = 0, *itertools.accumulate(sizes)
-
+        self.highest, self.copied = needed[-1], operands.needs_copy(factors, x.shape[0])
         read = [*factors, *map(_transposed, factors)]
         read = list(map(operands.block_layout, read)) if self.copied else read
         self.description = kernels.describe(tiling, batches, [*read, *self.sums])
-        stretches = max(1, min(self.batch // MIN_STRETCH, MAX_STRETCHES // self.sections))
-        self.stretch = -(-self.batch // (stretches * tiling.columns)) * tiling.columns
-        self.cycles = 3 * operands.cycles_for(min(self.stretch, self.batch), factors)
-        self.arguments = (
-            (sections.slots(section), sections.slots(sections.transposed(section))),
-            (0 if need_dx else needed[0], self.highest),
-            self.real,
-            self.stretch,
-            self.row_bytes // self.real.itemsize,
-        )
+        section = tiling.section_of(patterns)
+        self.slots = sections.slots(section), sections.slots(sections.transposed(section))
+        lowest = 0 if need_dx else needed[0]
+        self.settings = *map(address, self.slots), dense_routine(self.real, 1), lowest, self.highest
+
+    def weights(self, factors: Sequence[np.ndarray]) -> list[_Result]:
+        if not self.copied:
+            return [*factors, *factors]  # A transpose starts where its factor does.
+        return [
+            *(operands.in_blocks(w) if i < self.highest else None for i, w in enumerate(factors)),
+            *(operands.in_blocks(w.swapaxes(1, 2)) for w in factors),
+        ]
+
+    def launch(self, addresses: np.ndarray, stretches: tuple[int, ...], cycles: float) -> None:
+        places = address(self.description), address(addresses), *self.settings
+        run_stretches(kernels.backward, (stretches, places, self.real), self.sections, cycles, self.memory)
+
+
+class _InStretches:
+    """Runs a plan on each stretch of the batch. The sums of all dws lie in one row, each from a line on."""
+
+    def __init__(
+        self, plan: steps.Backward | _ByTiles, batch: int, factors: list[Layout], need_dws: Sequence[bool]
+    ) -> None:
+        self.plan, self.batch, self.real = plan, batch, plan.real
+        sizes = [_sums_bytes(w) if need else 0 for w, need in zip(plan.sums, need_dws, strict=True)]
+        *self.offsets, self.row_bytes = 0, *itertools.accumulate(sizes)
+        stretches = max(1, min(batch // MIN_STRETCH, MAX_STRETCHES // plan.sections))
+        self.stretch = -(-batch // (stretches * plan.block)) * plan.block
+        self.cycles = 3 * operands.cycles_for(min(self.stretch, batch), factors)
 
     def __call__(
         self,
@@ -113,12 +139,7 @@ class _ByTiles:
         factors: Sequence[np.ndarray],
         dws: Sequence[_Result],
     ) -> None:
-        weights: Sequence[_Result] = [*factors, *factors]  # A transpose starts where its factor does.
-        if self.copied:
-            weights = [
-                *(operands.in_blocks(w) if i < self.highest else None for i, w in enumerate(factors)),
-                *(operands.in_blocks(w.swapaxes(1, 2)) for w in factors),
-            ]
+        weights = self.plan.weights(factors)
         inputs = [0 if array is None else address(array) for array in (x, dy, dx, *weights)]
         stretches = -(-self.batch // self.stretch)
         if stretches == 1:
@@ -126,9 +147,9 @@ class _ByTiles:
             self._sum_stretches(inputs, dws, 0, total)
         else:
             total = self._sum_in_order(inputs, dws, stretches)
-        for dw, (real, shape, strides, _), offset in zip(dws, self.sums, self.offsets, strict=True):
+        for dw, sums, offset in zip(dws, self.plan.sums, self.offsets, strict=True):
             if dw is not None:
-                _store(dw, np.ndarray(shape, real, total, offset, strides))
+                _store(dw, np.ndarray(sums.shape, sums.dtype, total, offset, sums.strides))
 
     def _zeroed_rows(self, count: int) -> np.ndarray:
         return aligned_zeros((count, self.row_bytes // self.real.itemsize), self.real)
@@ -137,17 +158,8 @@ class _ByTiles:
         """Differentiate one stretch for each row of ``sums``, from the ``first`` on."""
         start = address(sums)
         outputs = [0 if dw is None else start + offset for dw, offset in zip(dws, self.offsets, strict=True)]
-        arguments = (
-            self.description,
-            np.array(inputs + outputs, np.int64),
-            *self.arguments,
-            first * self.stretch,
-        )
-
-        def run(start: int, stop: int) -> None:
-            kernels.backward(*arguments, scratch(self.size), start, stop)
-
-        run_in_parts(run, len(sums) * self.sections, len(sums) * self.cycles)
+        stretches = len(sums), self.stretch, first * self.stretch, 1, self.row_bytes
+        self.plan.launch(np.array(inputs + outputs, np.int64), stretches, len(sums) * self.cycles)
 
     @np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow in silence.
     def _sum_in_order(self, inputs: list[int], dws: Sequence[_Result], stretches: int) -> np.ndarray:

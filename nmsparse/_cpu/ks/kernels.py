@@ -12,13 +12,16 @@ from numba import int64, uint32
 
 from ..._arrays import Layout
 from ..formats import format_of
-from ..jit import inline, kernel
-from ..lookahead import CURSOR_FIELDS, CURSORS
+from ..jit import helper, inline, kernel
 from ..records import as_row, read_record
-from ..simd import clear, local, pointer
-from ..tiles import Vectors, load_tile, look_ahead, store_tile
-from .factors import Factor, add_weight_gradient, apply_block_diagonal, apply_factor, apply_to_vector
+from ..simd import itemsize, local, pointer
+from ..team import team_kernel
+from ..tiles import Vectors, line_length, load_tile, store_tile
+from .dense import PANEL_ROWS
+from .factors import Engine, Factor, Tile, add_weight_gradient, apply_factor, apply_to_vector
+from .lookahead import QUEUE_FIELDS, aim, restart
 from .sections import SLOT_OVERHANG, Tiling
+from .stretches import Stretches, locate
 
 _TILING_FIELDS, _VECTOR_FIELDS = len(Tiling._fields), len(Vectors._fields)
 # The batches of vectors: the input, then the product or its gradient, then the input's gradient.
@@ -56,14 +59,14 @@ def _open(description: Any, addresses: Any, batches: int) -> tuple[Tiling, _Oper
     )
 
 
-@inline
+@helper
 def _vectors(operands: _Operands, index: int, section: int, first: int, count: int) -> Vectors:
     """One section of ``count`` vectors from ``first`` on."""
     whole, sets = read_record(Vectors, operands.batches, index), operands.sets
-    _, format, itemsize, _, features, vector_stride, feature_stride = whole
+    _, format, size, _, features, vector_stride, feature_stride = whole
     feature = section // sets * features * sets + section % sets
     address = operands.batch_addresses[index] + first * vector_stride + feature * feature_stride
-    return Vectors(address, format, itemsize, count, features, vector_stride, feature_stride * sets)
+    return Vectors(address, format, size, count, features, vector_stride, feature_stride * sets)
 
 
 @inline
@@ -75,60 +78,58 @@ def _factor(operands: _Operands, index: int, section: int, real: Any) -> tuple[A
     return weights, Factor(a, b, c, d, stride_i, stride_j, stride_k, stride_l * operands.sets)
 
 
-@inline
-def _load(tile: Any, pitch: int, slot_table: Any, array: Vectors, staging: Any, real: Any) -> Any:
-    """Load a chain's input, and return the slots of its first factor's output."""
-    load_tile(tile, pitch, pointer(slot_table, uint32), array, staging, real)
-    return pointer(slot_table, uint32) + (array.features + SLOT_OVERHANG)
+@helper
+def _look_ahead(queue: Any, array: Vectors, steps: int) -> None:
+    """Have an array's vectors prefetched, if they are made of contiguous runs."""
+    if array.feature_stride == array.itemsize:
+        aim(queue, array.address, array.features * array.itemsize, array.vector_stride, array.batch, steps)
+    elif array.vector_stride == array.itemsize:
+        aim(queue, array.address, array.batch * array.itemsize, array.feature_stride, array.features, steps)
 
 
 @inline
-def _apply(target: Any, slots: Any, source: Any, pitch: int, length: int, step: Any, ahead: Any) -> Any:
-    """Apply a factor, and return the slots of the next one's output."""
-    weights, factor = step
-    apply_factor(target, slots, source, pitch, length, weights, factor, ahead)
-    return slots + factor.a * factor.b * factor.d
+def _serves_as_tile(array: Vectors, tile: Any) -> bool:
+    """Whether an array's features are rows of whole lines, in the tile's type."""
+    size = itemsize(tile)
+    whole = array.batch % line_length(tile) == 0 and array.feature_stride % size == 0
+    return whole and array.itemsize == array.vector_stride == size
 
 
-@kernel
-def forward(
-    description: Any, addresses: Any, slot_table: Any, real: Any, memory: Any, start: int, stop: int
-) -> None:
-    """Multiply tiles ``start`` to ``stop``, counted section by section. Batches: x, y."""
+@team_kernel
+def forward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> None:
+    """Multiply one section of a stretch of vectors, a tile at a time. Batches: x, y."""
+    description, addresses, slot_table, routine = places
     tiling, operands = _open(description, addresses, 2)
-    batch, columns, pitch = read_record(Vectors, operands.batches, _X).batch, tiling.columns, tiling.pitch
-    tiles, size = (batch + columns - 1) // columns, tiling.rows * pitch
-    staging, ahead = pointer(memory, real) + 2 * size, local(int64, CURSORS, CURSOR_FIELDS)
-    clear(ahead, CURSORS * CURSOR_FIELDS)
-    for item in range(start, stop):
-        section, first = item // tiles, item % tiles * columns
-        length = min(columns, batch - first)
-        result = _vectors(operands, _Y, section, first, length)
-        look_ahead(ahead, result, tiling.steps)
-        if item + 1 < stop:
-            upcoming = _vectors(operands, _X, (item + 1) // tiles, (item + 1) % tiles * columns, columns)
-            look_ahead(ahead + CURSOR_FIELDS, upcoming, tiling.steps)
+    section, _, start, stop = locate(
+        item, Stretches(*stretches), read_record(Vectors, operands.batches, _X).batch
+    )
+    columns, pitch, size = tiling.columns, tiling.pitch, tiling.rows * tiling.pitch
+    tiles, engine = pointer(memory, real), Engine(routine, local(int64, 1, QUEUE_FIELDS))
+    for first in range(start, stop, columns):
+        length = min(columns, stop - first)
+        upcoming = min(columns, stop - first - length)
+        x, y = _vectors(operands, _X, section, first, length), _vectors(operands, _Y, section, first, length)
+        restart(engine.ahead, description)
+        _look_ahead(engine.ahead, _vectors(operands, _X, section, first + length, upcoming), tiling.steps)
+        _look_ahead(engine.ahead, y, tiling.steps)
 
-        source, target = pointer(memory, real), pointer(memory, real) + size
-        slots = _load(
-            source, pitch, slot_table, _vectors(operands, _X, section, first, length), staging, real
-        )
+        slots, source = pointer(slot_table, uint32), Tile(tiles, pitch)
+        factor = _factor(operands, 0, section, real)[1]
+        # One block with one panel of rows reads each input once, so a copy would gain nothing.
+        if factor.a * factor.d == 1 and factor.b <= PANEL_ROWS and _serves_as_tile(x, tiles):
+            source = Tile(pointer(x.address, real), x.feature_stride // itemsize(tiles))
+        else:
+            load_tile(tiles, pitch, slots, x, tiles + 2 * size, real)
+        slots = slots + (x.features + SLOT_OVERHANG)
         for index in range(tiling.factors):
-            slots = _apply(
-                target, slots, source, pitch, length, _factor(operands, index, section, real), ahead
-            )
-            source, target = target, source
-        store_tile(result, source, pitch, staging, real)
-
-
-@kernel
-def forward_block_diagonal(
-    x: int, x_pitch: int, y: int, y_pitch: int, w: Any, real: Any, start: int, stop: int
-) -> None:
-    """Multiply vectors ``start`` to ``stop`` by a factor with d = 1, given as (a, b / line, c, line)."""
-    factor = Factor(w.shape[0], w.shape[1] * w.shape[3], w.shape[2], 1, 0, 0, 0, 0)
-    source, target = pointer(x, real) + start * x_pitch, pointer(y, real) + start * y_pitch
-    apply_block_diagonal(target, y_pitch, source, x_pitch, stop - start, pointer(w, real), factor)
+            target = Tile(tiles + (index + 1) % 2 * size, pitch)
+            if index == tiling.factors - 1 and _serves_as_tile(y, tiles):
+                target = Tile(pointer(y.address, real), y.feature_stride // itemsize(tiles))
+            weights, factor = _factor(operands, index, section, real)
+            apply_factor(target, slots, source, length, weights, factor, engine)
+            source, slots = target, slots + factor.a * factor.b * factor.d
+        if not _serves_as_tile(y, tiles):
+            store_tile(y, source.start, pitch, tiles + 2 * size, real)
 
 
 @kernel
@@ -147,67 +148,54 @@ def forward_vectors(description: Any, addresses: Any, real: Any, memory: Any) ->
             source = target
 
 
-@kernel
-def backward(
-    description: Any,
-    addresses: Any,
-    slot_tables: Any,
-    needed: Any,
-    real: Any,
-    stretch: int,
-    sums_pitch: int,
-    begin: int,
-    memory: Any,
-    start: int,
-    stop: int,
-) -> None:
-    """Differentiate items ``start`` to ``stop``: each a section of a ``stretch`` of vectors, from ``begin``.
+@team_kernel
+def backward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> None:
+    """Differentiate one section of a stretch of vectors, a tile at a time.
 
-    Batches: x, dy, dx. Factors: the chain, its transposes, and the sums of dw, of which each stretch has its
-    own, ``sums_pitch`` values apart. ``needed`` holds the first factor that the gradient must reach, and the
-    last whose dw is wanted.
+    Batches: x, dy, dx. Factors: the chain, its transposes, and the sums of dw. ``lowest`` is the first factor
+    that the gradient must reach, and ``highest`` the last whose dw is wanted.
     """
+    description, addresses, slot_table, transposed_slot_table, routine, lowest, highest = places
     tiling, operands = _open(description, addresses, 3)
-    count, columns, pitch, steps = tiling.factors, tiling.columns, tiling.pitch, 2 * tiling.steps
     batch, needs_dx = read_record(Vectors, operands.batches, _X).batch, operands.batch_addresses[_DX] != 0
-    (lowest, highest), (slot_table, transposed_slot_table) = needed, slot_tables
-    size, ahead = tiling.rows * pitch, local(int64, CURSORS, CURSOR_FIELDS)
+    section, sums_offset, start, stop = locate(item, Stretches(*stretches), batch)
+    count, columns, pitch, steps = tiling.factors, tiling.columns, tiling.pitch, 2 * tiling.steps
+    size, engine = tiling.rows * pitch, Engine(routine, local(int64, 1, QUEUE_FIELDS))
     inputs, staging = pointer(memory, real) + 2 * size, pointer(memory, real) + (count + 2) * size
-    clear(ahead, CURSORS * CURSOR_FIELDS)
-    for item in range(start, stop):
-        row, section = divmod(item, tiling.ranges * tiling.sets)
-        end = min(begin + (row + 1) * stretch, batch)
-        for first in range(begin + row * stretch, end, columns):
-            length = min(columns, end - first)
-            upcoming = min(columns, end - first - length)
-            x, dy = (
-                _vectors(operands, _X, section, first, length),
-                _vectors(operands, _DY, section, first, length),
-            )
-            dx = _vectors(operands, _DX, section, first, length)
-            look_ahead(ahead, _vectors(operands, _X, section, first + length, upcoming), steps)
-            look_ahead(
-                ahead + CURSOR_FIELDS, _vectors(operands, _DY, section, first + length, upcoming), steps
-            )
-            if needs_dx:
-                look_ahead(ahead + 2 * CURSOR_FIELDS, dx, steps)
+    for first in range(start, stop, columns):
+        length = min(columns, stop - first)
+        upcoming = min(columns, stop - first - length)
+        x, dy = (
+            _vectors(operands, _X, section, first, length),
+            _vectors(operands, _DY, section, first, length),
+        )
+        dx = _vectors(operands, _DX, section, first, length)
+        restart(engine.ahead, description)
+        _look_ahead(engine.ahead, _vectors(operands, _DY, section, first + length, upcoming), steps)
+        _look_ahead(engine.ahead, _vectors(operands, _X, section, first + length, upcoming), steps)
+        if needs_dx:
+            _look_ahead(engine.ahead, dx, steps)
 
-            # Recompute the factors' inputs: that costs less than a trip to main memory and back.
-            slots = _load(inputs, pitch, slot_table, x, staging, real)
-            for index in range(highest):
-                source, step = inputs + index * size, _factor(operands, index, section, real)
-                slots = _apply(source + size, slots, source, pitch, length, step, ahead)
+        # Recompute the factors' inputs: that costs less than a trip to main memory and back.
+        load_tile(inputs, pitch, pointer(slot_table, uint32), x, staging, real)
+        slots = pointer(slot_table, uint32) + (x.features + SLOT_OVERHANG)
+        for index in range(highest):
+            weights, factor = _factor(operands, index, section, real)
+            source, target = Tile(inputs + index * size, pitch), Tile(inputs + (index + 1) * size, pitch)
+            apply_factor(target, slots, source, length, weights, factor, engine)
+            slots = slots + factor.a * factor.b * factor.d
 
-            source, target = pointer(memory, real), pointer(memory, real) + size
-            slots = _load(source, pitch, transposed_slot_table, dy, staging, real)
-            for index in range(count - 1, lowest - 1, -1):
-                if operands.factor_addresses[2 * count + index]:
-                    sums, factor = _factor(operands, 2 * count + index, section, real)
-                    sums, activations = sums + row * sums_pitch, inputs + index * size
-                    add_weight_gradient(sums, source, activations, pitch, length, factor, staging, ahead)
-                if index > lowest or needs_dx:
-                    step = _factor(operands, count + index, section, real)
-                    slots = _apply(target, slots, source, pitch, length, step, ahead)
-                    source, target = target, source
-            if needs_dx:
-                store_tile(dx, source, pitch, staging, real)
+        source, target = Tile(pointer(memory, real), pitch), Tile(pointer(memory, real) + size, pitch)
+        load_tile(source.start, pitch, pointer(transposed_slot_table, uint32), dy, staging, real)
+        slots = pointer(transposed_slot_table, uint32) + (dy.features + SLOT_OVERHANG)
+        for index in range(count - 1, lowest - 1, -1):
+            if operands.factor_addresses[2 * count + index]:
+                sums, factor = _factor(operands, 2 * count + index, section, real)
+                sums, activations = sums + sums_offset // itemsize(sums), inputs + index * size
+                add_weight_gradient(sums, source.start, activations, pitch, length, factor, staging, engine)
+            if index > lowest or needs_dx:
+                weights, factor = _factor(operands, count + index, section, real)
+                apply_factor(target, slots, source, length, weights, factor, engine)
+                source, target, slots = target, source, slots + factor.a * factor.b * factor.d
+        if needs_dx:
+            store_tile(dx, source.start, pitch, staging, real)

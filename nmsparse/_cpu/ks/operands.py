@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._arrays import Layout, accumulator
 from ..processor import LINE_BYTES
+from .dense import PANEL_BYTES
 from .sections import Patterns, Tiling
 
 # Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.
@@ -29,7 +30,7 @@ def cycles_for(batch: int, factors: Sequence[Layout]) -> float:
 
 def scratch_bytes(tiling: Tiling, tiles: int, real: np.dtype) -> int:
     """Room for the tiles, and after them for staging."""
-    staging = 8 * (tiling.rows + 32) * real.itemsize + tiling.columns * LINE_BYTES
+    staging = 8 * (tiling.rows + 32) * real.itemsize + tiling.columns * PANEL_BYTES
     return tiles * tiling.rows * tiling.pitch * real.itemsize + staging
 
 

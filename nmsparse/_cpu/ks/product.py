@@ -6,7 +6,6 @@ x, y and the factors.
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +14,13 @@ import numpy as np
 from ..._arrays import Layout, Routine, accumulator, on_views
 from ..processor import LINE_BYTES
 from ..records import KEPT_PLANS, address, view
-from ..threads import aligned_zeros, run_in_parts, scratch
-from . import kernels, operands, sections
+from ..threads import scratch
+from . import kernels, operands, sections, steps
+from .dense import dense_routine
+from .stretches import for_product, run_stretches
 
 # Up to this batch, most of a tile would be padding.
 FEW_VECTORS = 4
-# The block-diagonal kernel streams all the weights for every few vectors, so they must stay in cache.
-MAX_BLOCK_DIAGONAL_BYTES = 256 << 10
 
 
 def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
@@ -49,9 +48,8 @@ def _choose_product(*layouts: Any) -> Routine:
     )
     if plain and x.shape[0] <= FEW_VECTORS and all(map(_suits_single_vectors, factors)):
         return _by_single_vectors(x, y, factors)
-    if plain and len(factors) == 1 and _suits_block_diagonal(x, y, factors[0]):
-        cycles = operands.cycles_for(x.shape[0], factors)
-        return on_views(view, [x, y, *factors], functools.partial(_by_block_diagonal, cycles))
+    if steps.suits([x, y], operands.patterns_of(factors), factors):
+        return _in_place(x, y, factors)
     if sections.needs_halving(operands.patterns_of(factors), real.itemsize, operands.is_batch_last(x)):
         return on_views(view, [x, y, *factors], _by_halves)
     return _by_tiles(x, y, factors)
@@ -59,25 +57,22 @@ def _choose_product(*layouts: Any) -> Routine:
 
 def _by_tiles(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
     batch, real, patterns = x.shape[0], accumulator(x.dtype), operands.patterns_of(factors)
-    tiling = sections.cut_into_tiles(patterns, real.itemsize, operands.is_batch_last(x), tiles=2)
+    tiling = sections.cut_into_tiles(patterns, real.itemsize, batch, operands.is_batch_last(x), tiles=2)
     section, copied = tiling.section_of(patterns), operands.needs_copy(factors, batch)
     description = kernels.describe(
         tiling, [x, y], [operands.block_layout(w) if copied else w for w in factors]
     )
-    items = tiling.ranges * tiling.sets * -(-batch // tiling.columns)
     size, cycles = operands.scratch_bytes(tiling, 2, real), operands.cycles_for(batch, factors)
-    slots = sections.slots(section)
+    slots, routine, count = sections.slots(section), dense_routine(real, 1), tiling.ranges * tiling.sets
+    stretches = for_product(batch, tiling.columns, count, cycles)
 
     def product(*places: int) -> None:
         if copied:
             copies = [operands.in_blocks(view(w, at)) for w, at in zip(factors, places[2:], strict=True)]
             places = (*places[:2], *map(address, copies))
         addresses = np.fromiter(places, np.int64)
-
-        def run(start: int, stop: int) -> None:
-            kernels.forward(description, addresses, slots, real, scratch(size), start, stop)
-
-        run_in_parts(run, items, cycles)
+        tables = address(description), address(addresses), address(slots), routine
+        run_stretches(kernels.forward, (stretches, tables, real), count, cycles, size)
 
     return product
 
@@ -106,18 +101,12 @@ def _by_single_vectors(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
     return product
 
 
-def _suits_block_diagonal(x: Layout, y: Layout, w: Layout) -> bool:
-    (_, b, _, d), size = w.shape, w.dtype.itemsize
-    whole_lines = d == 1 and b * size % LINE_BYTES == 0
-    whole_strides = x.strides[0] % size == y.strides[0] % size == 0
-    cached = math.prod(w.shape) * size <= MAX_BLOCK_DIAGONAL_BYTES
-    return whole_lines and whole_strides and cached and x.shape[0] > operands.SMALL_BATCH
+def _in_place(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
+    plan, cycles = steps.Forward(x, y, factors), operands.cycles_for(x.shape[0], factors)
+    stretches = for_product(x.shape[0], plan.block, plan.sections, cycles)
 
+    def product(x: int, y: int, *places: int) -> None:
+        copies = [steps.in_panels(view(w, at)) for w, at in zip(factors, places, strict=True)]
+        plan.launch(np.array([x, y, 0, *map(address, copies)], np.int64), stretches, cycles)
 
-def _by_block_diagonal(cycles: float, x: np.ndarray, y: np.ndarray, w: np.ndarray) -> None:
-    (a, _, c, _), size = w.shape, w.itemsize
-    lines = w.reshape(a, -1, LINE_BYTES // size, c).swapaxes(2, 3)
-    aligned = aligned_zeros(lines.shape, w.dtype)
-    aligned[...] = lines
-    arguments = address(x), x.strides[0] // size, address(y), y.strides[0] // size, aligned, w.dtype
-    run_in_parts(functools.partial(kernels.forward_block_diagonal, *arguments), len(x), cycles)
+    return product

@@ -12,16 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..processor import LINE_BYTES
+from .dense import PANEL_LINES, count_steps
 
 Patterns = tuple[tuple[int, ...], ...]
 
 # With the features contiguous, a section this long still reads whole pages.
 SECTION_BYTES = 2048
 # All tiles of a section together should fit the second-level cache, beside the weights.
-TILE_BYTES = 256 << 10
+TILE_BYTES, WIDE_TILE_BYTES = 256 << 10, 2304 << 10
 # A section's tiles may take this much memory, or as much as the chain's weights.
 MAX_TILE_BYTES = 16 << 20
-MAX_LINES, MAX_LINES_BATCH_LAST, MIN_LINES_BATCH_LAST = 4, 32, 4
+MAX_LINES, MAX_LINES_BATCH_LAST, MAX_RUN_LINES = 4, 32, 64
 # Rows after a tile's last, which take the transposes' overhang.
 SPARE_ROWS = 16
 SLOT_OVERHANG = 8
@@ -36,38 +37,36 @@ class Tiling(NamedTuple):
     columns: int  # vectors in a tile
     pitch: int
     rows: int  # of the largest tile
-    steps: int  # about how often the prefetch cursors advance during a tile
+    steps: int  # about how many addresses are prefetched during a tile
 
     def section_of(self, patterns: Patterns) -> Patterns:
         """The patterns of one section."""
-        return _divided(patterns, self.ranges, self.sets)
+        return divided(patterns, self.ranges, self.sets)
 
 
-def cut_into_tiles(patterns: Patterns, itemsize: int, batch_last: bool, tiles: int) -> Tiling:
+def cut_into_tiles(patterns: Patterns, itemsize: int, batch: int, batch_last: bool, tiles: int) -> Tiling:
     """Cut up a chain that keeps ``tiles`` tiles at once."""
     ranges, sets = _count_sections(patterns, itemsize, batch_last)
-    section = _divided(patterns, ranges, sets)
-    rows = _most_features(section) + SPARE_ROWS
-    lines = TILE_BYTES // (tiles * rows * LINE_BYTES)
-    lines = (
-        min(max(lines, MIN_LINES_BATCH_LAST), MAX_LINES_BATCH_LAST)
-        if batch_last
-        else min(max(lines, 1), MAX_LINES)
-    )
+    section = divided(patterns, ranges, sets)
+    rows = most_features(section) + SPARE_ROWS
+    lines = _count_lines(section, tiles * rows, -(-batch * itemsize // LINE_BYTES), batch_last, tiles)
     line = LINE_BYTES // itemsize
-    steps = lines * sum(a * d * -(-b // 6) for a, b, _, d in section)
+    steps = sum(
+        a * d * (lines if b == c == 2 else count_steps(b, -(-lines // PANEL_LINES), c))
+        for a, b, c, d in section
+    )
     # An odd number of lines between rows spreads them over the cache's sets.
     return Tiling(len(patterns), ranges, sets, lines * line, (lines | 1) * line, rows, steps)
 
 
 def single_vectors(patterns: Patterns) -> Tiling:
     """One whole vector at a time, in the order of its features."""
-    return Tiling(len(patterns), 1, 1, 1, 1, _most_features(patterns), 1)
+    return Tiling(len(patterns), 1, 1, 1, 1, most_features(patterns), 1)
 
 
 def needs_halving(patterns: Patterns, itemsize: int, batch_last: bool) -> bool:
     """Whether even one section's tiles are out of proportion. Half a chain has more and smaller sections."""
-    section = _divided(patterns, *_count_sections(patterns, itemsize, batch_last))
+    section = divided(patterns, *_count_sections(patterns, itemsize, batch_last))
     return len(patterns) > 1 and _tile_bytes(section) > _allowance(patterns, itemsize)
 
 
@@ -89,36 +88,50 @@ def transposed(patterns: Patterns) -> Patterns:
     return tuple((a, c, b, d) for a, b, c, d in reversed(patterns))
 
 
+def _count_lines(section: Patterns, rows: int, batch_lines: int, batch_last: bool, tiles: int) -> int:
+    """The width of tiles that have so many rows together."""
+    cached, tolerable = (room // (rows * LINE_BYTES) for room in (TILE_BYTES, WIDE_TILE_BYTES))
+    if not batch_last:
+        # Whole panels pay even beyond the cache, as long as they leave tiles for several threads.
+        lines = max(min(cached, MAX_LINES), min(PANEL_LINES, tolerable, batch_lines // 4), 1)
+    elif len(section) == 1 and tiles == 2:
+        # Only the inputs are copied, and memory is the faster the longer its runs are.
+        lines = max(min(TILE_BYTES // (section[0][2] * LINE_BYTES), tolerable, MAX_RUN_LINES), MAX_LINES)
+    else:
+        lines = min(max(cached, MAX_LINES), MAX_LINES_BATCH_LAST)
+    return min(lines - lines % PANEL_LINES or lines, batch_lines)
+
+
 def _count_sections(patterns: Patterns, itemsize: int, batch_last: bool) -> tuple[int, int]:
     common_a, common_d = (math.gcd(*(pattern[axis] for pattern in patterns)) for axis in (0, 3))
     if batch_last:
         return common_a, common_d
     shortest = min(a * min(b, c) * d for a, b, c, d in patterns) * itemsize
-    ranges = max(count for count in _divisors(common_a) if count <= max(1, shortest // SECTION_BYTES))
-    size = _tile_bytes(_divided(patterns, ranges, 1))
+    ranges = max(count for count in divisors(common_a) if count <= max(1, shortest // SECTION_BYTES))
+    size = _tile_bytes(divided(patterns, ranges, 1))
     if size <= _allowance(patterns, itemsize):
         return ranges, 1
     # A set's features lie apart and are slow to gather, so only the need for memory makes more than one.
-    return ranges, min((sets for sets in _divisors(common_d) if size <= sets * TILE_BYTES), default=common_d)
+    return ranges, min((sets for sets in divisors(common_d) if size <= sets * TILE_BYTES), default=common_d)
 
 
-def _divided(patterns: Patterns, ranges: int, sets: int) -> Patterns:
+def divided(patterns: Patterns, ranges: int, sets: int) -> Patterns:
     return tuple((a // ranges, b, c, d // sets) for a, b, c, d in patterns)
 
 
-def _most_features(patterns: Patterns) -> int:
+def most_features(patterns: Patterns) -> int:
     return max(a * max(b, c) * d for a, b, c, d in patterns)
 
 
 def _tile_bytes(section: Patterns) -> int:
     """Of the narrowest tiles that a gradient needs."""
-    return (len(section) + 2) * _most_features(section) * LINE_BYTES
+    return (len(section) + 2) * most_features(section) * LINE_BYTES
 
 
 def _allowance(patterns: Patterns, itemsize: int) -> int:
     return max(MAX_TILE_BYTES, sum(map(math.prod, patterns)) * itemsize)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [count for count in range(1, math.isqrt(number) + 1) if number % count == 0]
     return small + [number // count for count in small]
