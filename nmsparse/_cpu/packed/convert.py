@@ -16,16 +16,17 @@ from ..simd import (
     copy_bytes,
     count_bits,
     lanes_of_bits,
-    largest,
     load,
     local,
     lowest_bit,
     pointer,
+    prefetch,
+    splat,
     store,
 )
 from ..strided import gather, word_type
 from ..threads import run_in_parts, scratch
-from ..tiles import Vectors
+from ..tiles import Vectors, line_length
 from .planning import vector_fields
 from .rows import (
     Span,
@@ -113,16 +114,22 @@ def _mark_kept(words: Any, row: Any, flags: int, width: int, magnitude: Any) -> 
 
 
 @inline
-def _fill_slots(slots: Any, row: Any, words: Any, kept: int, w: Stored, span: Span) -> None:
-    clear(slots, slots_in(w, span))
+def _fill_slots(slots: Any, row: Any, upcoming: Any, words: Any, kept: int, w: Stored, span: Span) -> None:
+    """Meanwhile fetch the ``upcoming`` row, whose reading would otherwise wait for memory."""
     length, room = _runs(words, kept, w, span)
+    if length == w.m:
+        clear(slots, slots_in(w, span))
     for column in range(0, span.width, length):
+        for k in range(0, length, line_length(row)):
+            prefetch(upcoming + (column + k))
         left = bit_field(words, column, min(length, span.width - column))
         count = min(count_bits(left), room)
         for k in range(count):
             slots[k] = row[column + lowest_bit(left)]
             left &= left - 1
         slots = slots + (count if length != w.m else w.n)
+    if length != w.m:
+        clear(slots, slots_in(w, span) - kept)
 
 
 @inline
@@ -151,7 +158,8 @@ def _pack_bands(
                     return False
                 target = pointer(w.bitmap + (top + r) * w.bitmap_row_stride + (left >> 3), uint8)
                 copy_bytes(target, pointer(words, uint8), (span.width + 7) >> 3)
-                _fill_slots(pointer(slots_of(w, top + r, span), word), row, words, kept, w, span)
+                slots, upcoming = slots_of(w, top + r, span), entries + (r + 1) * stride
+                _fill_slots(pointer(slots, word), row, pointer(upcoming, word), words, kept, w, span)
     return True
 
 
@@ -174,32 +182,44 @@ def _unpack_rows(w_fields: Any, dense: int, word: Any, start: int, stop: int) ->
 
 
 @inline
-def _fullest_group(words: Any, m: int, width: int) -> int:
-    fullest, groups = 0, 64 // m
-    for column in range(0, width, groups * m):
-        some = bit_field(words, column, min(groups * m, width - column))
-        group = low_bits(m)
-        for _ in range(groups):
-            fullest = max(fullest, count_bits(some & group))
-            group <<= m & 63
-    return fullest
+def _has_crowded_group(words: Any, whole_groups: Any, first_bits: int, w: Stored, width: int) -> bool:
+    """Take the lowest set bit out of every group n times, and see whether any is left.
+
+    ``whole_groups`` is room for the bits, cut so that no group spans two words. ``first_bits`` has the first
+    bit of each group in such a word.
+    """
+    length, count = 64 // w.m * w.m, 0
+    for column in range(0, width, length):
+        whole_groups[count] = bit_field(words, column, min(length, width - column))
+        count += 1
+    store(whole_groups + count, splat(0, int64, 8))
+    for k in range(0, count, 8):
+        left = load(whole_groups + k, 8)
+        for _ in range(w.n):
+            left &= (left | first_bits << (w.m - 1)) - first_bits  # A last bit that is set stops the borrow.
+        if bits(left != 0):
+            return True
+    return False
 
 
 @kernel
 def _check_bands(w_fields: Any, transposable: bool, start: int, stop: int) -> bool:
     w, words, column_counts = Stored(*w_fields), local(int64, 1, _WORDS), local(uint8, 1, _COLUMNS)
+    whole_groups, first_bits = local(int64, 3, _WORDS), 0
+    for group in range(64 // w.m):
+        first_bits |= 1 << group * w.m
     for top in range(start * w.m, stop * w.m, w.m):
         for left in range(0, w.columns, _span_width(w.m)):
-            span, fullest = span_of(w, left, _span_width(w.m)), 0
+            span = span_of(w, left, _span_width(w.m))
             clear(column_counts, _COLUMNS)
             for row in range(top, min(top + w.m, w.rows)):
                 read_bits(words, w, row, span)
-                fullest = max(fullest, _fullest_group(words, w.m, span.width))
+                if _has_crowded_group(words, whole_groups, first_bits, w, span.width):
+                    return False
                 for k in range(0, span.width, 64):
                     kept = convert(lanes_of_bits(words[k >> 6]), uint8)
                     store(column_counts + k, load(column_counts + k, 64) + kept)
             for k in range(0, span.width if transposable else 0, 64):
-                fullest = max(fullest, int64(largest(load(column_counts + k, 64))))
-            if fullest > w.n:
-                return False
+                if bits(load(column_counts + k, 64) > w.n):
+                    return False
     return True
