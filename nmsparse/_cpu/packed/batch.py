@@ -3,14 +3,13 @@
 One kept weight then costs 8 multiply-adds, and a dropped one costs nothing.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64, uint8
 
-from ..._arrays import accumulator
+from ..._arrays import Layout, accumulator
 from ..jit import helper, inline
 from ..processor import LINE_BYTES, REGISTER_BYTES
 from ..records import address
@@ -59,25 +58,40 @@ def panel_depth(m: int, most_bytes: int) -> int:
     return most // m * m or most
 
 
-def rounds(batch: int, features: int, itemsize: int) -> list[slice]:
+def rounds(batch: int, features: int, itemsize: int) -> list[range]:
     """Parts of a batch whose tiles take 8 MB; up to 32 MB, if that lets TILES of them share a pass over W."""
     tile = features * TILE_BYTES
     usual, most = _ROUND_BYTES // (TILES * tile) * TILES, TILES * _ROUND_BYTES // tile
     length = max(usual, min(TILES, most), 1) * tile_length(itemsize)
-    return [slice(first, first + length) for first in range(0, batch, length)]
+    return [range(batch)[first : first + length] for first in range(0, batch, length)]
 
 
-@contextlib.contextmanager
-def cut_into_tiles(x: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """The fields of :class:`Tiles` for a copy of x that lasts as long as the ``with`` block."""
+def shortened(x: Layout, batch: int) -> Layout:
+    """The layout of so many of the vectors."""
+    return x._replace(shape=(batch, x.shape[1]))
+
+
+def plan_tiles(x: Layout) -> Callable[[int], tuple[int, np.ndarray]]:
+    """A function that copies the x at an address into tiles, and gives their address and their memory."""
     real, (batch, features) = accumulator(x.dtype), x.shape
-    count, padded = -(-batch // tile_length(real.itemsize)), round_up(features, 8)
-    memory = np.empty(padded * round_up(batch * real.itemsize, 2 * REGISTER_BYTES) + LINE_BYTES, np.uint8)
-    tiles = round_up(address(memory), LINE_BYTES), batch, padded * TILE_BYTES
+    size = round_up(features, 8) * round_up(batch * real.itemsize, 2 * REGISTER_BYTES) + LINE_BYTES
     staging = 8 * staging_pitch.py_func(_FEATURES_PER_ITEM) * real.itemsize
-    items = count * -(-features // _FEATURES_PER_ITEM)
-    run_on_team(_fill_tiles, (vector_fields(x, address(x)), tiles, real), items, x.size, staging)
-    yield tiles
+    items = -(-batch // tile_length(real.itemsize)) * -(-features // _FEATURES_PER_ITEM)
+    fields = vector_fields(x)[1:]
+
+    def cut(x_at: int) -> tuple[int, np.ndarray]:
+        memory = np.empty(size, np.uint8)
+        tiles = round_up(address(memory), LINE_BYTES)
+        run_on_team(_fill_tiles, ((x_at, *fields), tiles, real), items, batch * features, staging)
+        return tiles, memory
+
+    return cut
+
+
+@inline
+def tiles_of(x: Vectors, address: int) -> Tiles:
+    """The tiles of x, which lie at this address."""
+    return Tiles(address, x.batch, (x.features + 7) // 8 * 8 * TILE_BYTES)
 
 
 @inline
@@ -146,8 +160,9 @@ def with_constant_width(step: Any, operands: Any, width: int, real: Any) -> None
 
 
 @team_kernel
-def _fill_tiles(item: int, memory: int, x_fields: Any, tile_fields: Any, real: Any) -> None:
-    x, tiles, in_order = Vectors(*x_fields), Tiles(*tile_fields), local(int64, 1, _FEATURES_PER_ITEM)
+def _fill_tiles(item: int, memory: int, x_fields: Any, tiles_at: int, real: Any) -> None:
+    x, in_order = Vectors(*x_fields), local(int64, 1, _FEATURES_PER_ITEM)
+    tiles = tiles_of(x, tiles_at)
     for feature in range(_FEATURES_PER_ITEM):
         in_order[feature] = feature
     items_per_tile = -(-x.features // _FEATURES_PER_ITEM)

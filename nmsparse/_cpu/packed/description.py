@@ -1,16 +1,26 @@
 """What a product's kernel is told: records that follow from the layouts, and the addresses of one call."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from numba import int64
 
+from ..._arrays import Layout
+from ..._operands import Packed
 from ..jit import inline
-from ..records import read_record
+from ..records import as_row, read_record
 from ..simd import pointer, primitive
 from ..tiles import Vectors
-from .rows import Stored
+from .planning import vector_fields
+from .rows import Stored, stored_fields
 
 _VECTOR_FIELDS, _STORED_FIELDS = len(Vectors._fields), len(Stored._fields)
+
+
+def describe(x: Layout, y: Layout, packed: Packed, plan: Iterable[int]) -> np.ndarray:
+    """The records of two batches, a packed matrix and a plan."""
+    return as_row(vector_fields(x), vector_fields(y), stored_fields(packed), plan)
 
 
 @primitive
@@ -21,7 +31,7 @@ def _placed(record: Any, field: Any, address: Any) -> Any:
 
 @inline
 def open_description(description: int, x: int, values: int, bitmap: int, y: int) -> Any:
-    """From the records of two batches, a packed matrix and a plan: the first three, and where the last is."""
+    """The records of x, the matrix and y with these addresses, and a pointer to that of the plan."""
     row = pointer(description, int64)
     w = read_record(Stored, row + 2 * _VECTOR_FIELDS, 0)
     return (

@@ -9,13 +9,13 @@ from ..._operands import Packed
 from ..formats import FLOAT32
 from ..jit import inline
 from ..processor import HAS_AVX512, REGISTER_BYTES
-from ..records import address, as_row, read_record
+from ..records import address, read_record
 from ..simd import Static, clear, lane_sum, local, multiply_add, pointer, prefetch, size, store, unroll
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
 from ..tiles import read_run, write_run
-from .description import open_description
-from .planning import lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
+from .description import describe, open_description
+from .planning import lay_out, pitch_for, round_up, share_of, whole_groups
 from .registers import (
     MOST_LANES,
     STEP,
@@ -26,7 +26,7 @@ from .registers import (
     with_constant_format,
     zero_registers,
 )
-from .rows import Span, Stored, open_row, prefetch_bits, span_of, stored_fields, words_for
+from .rows import Span, Stored, open_row, prefetch_bits, span_of, words_for
 
 # ROWS rows of W meet one vector or VECTORS of them at once, which takes half of the registers.
 ROWS, VECTORS = (4, 4) if HAS_AVX512 else (4, 2)
@@ -55,7 +55,7 @@ def plan_few(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
     real, (batch, inputs), outputs = accumulator(x.dtype), x.shape, y.shape[1]
     plan, memory = _cut_up(batch, inputs, outputs, packed.m, real.itemsize, transposed)
-    description = as_row(vector_fields(x), vector_fields(y), stored_fields(packed), plan)
+    description = describe(x, y, packed, plan)
     items, cycles = -(-outputs // plan.outputs), _CYCLES_PER_ENTRY * inputs * outputs * -(-batch // VECTORS)
     return lambda *addresses: run_on_team(
         _multiply_few, (address(description), *addresses, real), items, cycles, memory

@@ -3,36 +3,37 @@
 An item is a block of W. A row's tile of dy stays in registers while it meets the row's kept features of x.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import int64
 
-from ..._arrays import Layout, Routine, accumulator, on_views
+from ..._arrays import Layout, Routine, accumulator
 from ..._operands import Packed
 from ..jit import inline
 from ..processor import REGISTER_BYTES
-from ..records import KEPT_PLANS, address, view
+from ..records import address, read_record
 from ..simd import clear, count_bits, pointer, size
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
 from ..tiles import Vectors, write_run
 from .batch import (
     Panel,
-    Tiles,
-    cut_into_tiles,
     cut_masks,
     feature_of,
     look_ahead,
     panel_depth,
     panel_of,
+    plan_tiles,
     rounds,
+    shortened,
     tile_count,
     tile_width,
+    tiles_of,
     with_constant_width,
 )
-from .planning import lay_out, pitch_for, share_of, vector_fields, whole_groups
+from .description import describe, open_description
+from .planning import lay_out, pitch_for, share_of, whole_groups
 from .registers import add_dot_products, lanes_of, load_registers
 from .rows import (
     Span,
@@ -43,7 +44,6 @@ from .rows import (
     read_bits,
     slots_in,
     span_of,
-    stored_fields,
     words_for,
 )
 
@@ -67,33 +67,47 @@ class GradientPlan(NamedTuple):
 
 def plan_nm_weight_grad(x: Layout, dy: Layout, packed: Packed) -> Routine:
     """Fill the values with dyᵀ·x at the kept positions. Each is one thread's sum, in the batch's order."""
-
-    def differentiate(x: np.ndarray, dy: np.ndarray, bitmap: np.ndarray, dw: np.ndarray) -> None:
-        _differentiate(x, dy, packed._replace(values=dw, bitmap=bitmap))
-
-    return on_views(view, [x, dy, packed.bitmap, packed.values], differentiate)
-
-
-def _differentiate(x: np.ndarray, dy: np.ndarray, packed: Packed) -> None:
-    w = stored_fields(packed, address(packed.values), address(packed.bitmap))
     real, dw = accumulator(x.dtype), packed.values
-    plan, memory = _plan(len(dw), packed.m, real.itemsize, thread_count())
-    items = -(-len(dw) // plan.rows) * -(-packed.columns // plan.columns)
-    parts = rounds(len(x), max(x.shape[1], dy.shape[1]), real.itemsize)
-    unrounded = dw if len(parts) == 1 or dw.dtype == real else np.empty(dw.shape, real)
-    for part in parts:
-        earlier = 0 if part is parts[0] else address(unrounded)
-        sums = dw if part is parts[-1] else unrounded
-        target = vector_fields(sums, address(sums))
-        cycles = dw.size * (2 + len(x[part]) * real.itemsize / REGISTER_BYTES / 2)
-        with cut_into_tiles(x[part]) as x_tiles, cut_into_tiles(dy[part]) as dy_tiles:
-            operands = (x_tiles, dy_tiles, w, target), earlier, tuple(plan), real
-            run_on_team(_differentiate_block, operands, items, cycles, memory)
+    *first, last = rounds(x.shape[0], max(x.shape[1], dy.shape[1]), real.itemsize)
+
+    def plan(part: range, target: Layout) -> Routine:
+        return _plan_round(shortened(x, len(part)), shortened(dy, len(part)), packed._replace(values=target))
+
+    finish = plan(last, dw)
+    if not first:
+        return lambda *addresses: finish(*addresses, 0)
+    add = plan(first[0], Layout.contiguous(dw.shape, real))
+
+    def differentiate(x_at: int, dy_at: int, bitmap: int, dw_at: int) -> None:
+        room = None if dw.dtype == real else np.empty(dw.shape, real)
+        sums = dw_at if room is None else address(room)
+        for part in *first, last:
+            routine, target = (finish, dw_at) if part is last else (add, sums)
+            x_from, dy_from = x_at + part.start * x.strides[0], dy_at + part.start * dy.strides[0]
+            routine(x_from, dy_from, bitmap, target, sums if part.start else 0)
+
+    return differentiate
 
 
-@functools.lru_cache(KEPT_PLANS)
-def _plan(all_rows: int, m: int, itemsize: int, threads: int) -> tuple[GradientPlan, int]:
-    rows, columns = share_of(all_rows, threads, 16, _ROWS), whole_groups(_COLUMNS, m)
+def _plan_round(x: Layout, dy: Layout, packed: Packed) -> Routine:
+    """After the usual addresses, the routine takes that of the earlier rounds' sums, or 0."""
+    real, dw = accumulator(x.dtype), packed.values
+    plan, memory = _cut_up(dw.shape[0], packed.m, real.itemsize)
+    description, cut_x, cut_dy = describe(x, dy, packed, plan), plan_tiles(x), plan_tiles(dy)
+    items = -(-dw.shape[0] // plan.rows) * -(-packed.columns // plan.columns)
+    cycles = dw.size * (2 + x.shape[0] * real.itemsize / REGISTER_BYTES / 2)
+
+    def differentiate(x_at: int, dy_at: int, *others: int) -> None:
+        (x_tiles, _x_kept), (dy_tiles, _dy_kept) = cut_x(x_at), cut_dy(dy_at)
+        operands = address(description), x_tiles, dy_tiles, *others, real
+        run_on_team(_differentiate_block, operands, items, cycles, memory)
+
+    return differentiate
+
+
+def _cut_up(all_rows: int, m: int, itemsize: int) -> tuple[GradientPlan, int]:
+    """The plan, and the scratch memory that it needs."""
+    rows, columns = share_of(all_rows, thread_count(), 16, _ROWS), whole_groups(_COLUMNS, m)
     depth, pitch, words = panel_depth(m, _PANEL_BYTES), pitch_for(columns), words_for(columns)
     offsets, memory = lay_out(
         rows * pitch * itemsize,
@@ -151,10 +165,20 @@ def _write_row(dw: Vectors, earlier: int, first: int, slots: Any, count: int, re
 
 
 @team_kernel
-def _differentiate_block(item: int, memory: int, arrays: Any, earlier: int, fields: Any, real: Any) -> None:
-    x_fields, dy_fields, w_fields, dw_fields = arrays
-    x, dy, w, dw = Tiles(*x_fields), Tiles(*dy_fields), Stored(*w_fields), Vectors(*dw_fields)
-    plan = GradientPlan(*fields)
+def _differentiate_block(
+    item: int,
+    memory: int,
+    description: int,
+    x_at: int,
+    dy_at: int,
+    bitmap: int,
+    dw_at: int,
+    earlier: int,
+    real: Any,
+) -> None:
+    inputs, w, outputs, rest = open_description(description, 0, dw_at, bitmap, 0)
+    x, dy, plan = tiles_of(inputs, x_at), tiles_of(outputs, dy_at), read_record(GradientPlan, rest, 0)
+    dw = Vectors(dw_at, w.format, w.itemsize, w.rows, w.row_stride // w.itemsize, w.row_stride, w.itemsize)
     sums, words = pointer(memory + plan.sums_at, real), pointer(memory + plan.words_at, int64)
     masks, ends = pointer(memory + plan.masks_at, int64), pointer(memory + plan.ends_at, int64)
     spans = -(-w.columns // plan.columns)

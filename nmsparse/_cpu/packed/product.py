@@ -1,39 +1,47 @@
 """The product with a batch. An item is a block of outputs for a few tiles, which share each slab of W."""
 
-import functools
 from typing import Any, NamedTuple
 
-import numpy as np
 from numba import int64
 
-from ..._arrays import Layout, Routine, accumulator, on_views
+from ..._arrays import Layout, Routine, accumulator
 from ..._operands import Packed
 from ..jit import inline
 from ..processor import REGISTER_BYTES
-from ..records import KEPT_PLANS, address, view
+from ..records import address, read_record
 from ..simd import clear, pointer
 from ..team import run_on_team, team_kernel
 from ..threads import thread_count
-from ..tiles import Vectors, staging_pitch, store_tile
+from ..tiles import staging_pitch, store_tile
 from .batch import (
     TILE_BYTES,
     TILES,
-    Tiles,
-    cut_into_tiles,
     cut_masks,
     panel_depth,
     panel_of,
     part_of,
+    plan_tiles,
     rounds,
+    shortened,
     tile_count,
     tile_length,
     tile_width,
+    tiles_of,
 )
+from .description import describe, open_description
 from .few import VECTORS, plan_few
-from .planning import lay_out, pitch_for, round_up, share_of, vector_fields, whole_groups
-from .registers import with_constant_format
-from .rows import Stored, span_of, stored_fields, words_for
-from .slabs import DENSE_OUTPUTS, Block, Slab, add_product, fill_slab, skipping_pays, transpose_masks
+from .planning import lay_out, pitch_for, round_up, share_of, whole_groups
+from .registers import lanes_of, with_constant_format
+from .rows import span_of, words_for
+from .slabs import (
+    DENSE_OUTPUTS,
+    Block,
+    Slab,
+    add_product,
+    fill_slab,
+    narrowest_skipping_tile,
+    transpose_masks,
+)
 
 FEW_VECTORS = 4 * VECTORS
 """Up to so many vectors, expanding the weights in registers is faster than making tiles and slabs."""
@@ -45,11 +53,16 @@ _PANEL_BYTES, _SPARSE_PANEL_BYTES = 16 << 10, 24 << 10
 
 
 class SlabPlan(NamedTuple):
-    """A slab has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs. The rest is for scratch."""
+    """A slab has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs.
 
+    A tile of at least ``skips_from`` registers gets the sparse micro-kernel. The rest is for scratch.
+    """
+
+    transposed: int
     outputs: int
     inputs: int
     depth: int
+    skips_from: int
     tiles: int
     padded_outputs: int
     slab_pitch: int
@@ -65,34 +78,42 @@ def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Ro
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
     if x.shape[0] <= FEW_VECTORS:
         return plan_few(x, packed, y, transposed)
+    parts = rounds(x.shape[0], x.shape[1], accumulator(x.dtype).itemsize)
+    routines = {
+        batch: _plan_round(shortened(x, batch), packed, shortened(y, batch), transposed)
+        for batch in set(map(len, parts))
+    }
 
-    def multiply(x: np.ndarray, values: np.ndarray, bitmap: np.ndarray, y: np.ndarray) -> None:
-        _multiply(x, packed._replace(values=values, bitmap=bitmap), y, transposed)
+    def multiply(x_at: int, values: int, bitmap: int, y_at: int) -> None:
+        for part in parts:
+            x_from, y_from = x_at + part.start * x.strides[0], y_at + part.start * y.strides[0]
+            routines[len(part)](x_from, values, bitmap, y_from)
 
-    return on_views(view, [x, packed.values, packed.bitmap, y], multiply)
+    return multiply
 
 
-def _multiply(x: np.ndarray, packed: Packed, y: np.ndarray, transposed: bool) -> None:
-    w = stored_fields(packed, address(packed.values), address(packed.bitmap))
-    real, inputs, outputs = accumulator(x.dtype), x.shape[1], y.shape[1]
-    slab = _SLAB
-    if 2 * len(x) <= tile_length(real.itemsize):
+def _plan_round(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+    real, (batch, outputs), slab = accumulator(x.dtype), y.shape, _SLAB
+    if 2 * batch <= tile_length(real.itemsize):
         slab = _NARROW_TRANSPOSED_SLAB if transposed else _NARROW_SLAB
-    plan, memory = _plan(slab, outputs, packed.n, packed.m, real.itemsize, transposed, thread_count())
-    for part in rounds(len(x), inputs, real.itemsize):
-        batch = len(x[part])
-        items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
-        cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
-        with cut_into_tiles(x[part]) as tiles:
-            arrays = tiles, w, vector_fields(y[part], address(y[part]))
-            run_on_team(_multiply_tiles, (arrays, tuple(plan), transposed, real), items, cycles, memory)
+    plan, memory = _cut_up(slab, outputs, packed.n, packed.m, real.itemsize, transposed)
+    description, cut = describe(x, y, packed, plan), plan_tiles(x)
+    items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
+    cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
+
+    def multiply(x_at: int, *others: int) -> None:
+        tiles, _kept = cut(x_at)
+        run_on_team(_multiply_tiles, (address(description), tiles, *others, real), items, cycles, memory)
+
+    return multiply
 
 
-@functools.lru_cache(KEPT_PLANS)
-def _plan(
-    slab: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool, threads: int
+def _cut_up(
+    slab: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool
 ) -> tuple[SlabPlan, int]:
-    outputs, inputs = whole_groups(share_of(all_outputs, threads, 64, slab[0]), m), whole_groups(slab[1], m)
+    """The plan, and the scratch memory that it needs."""
+    outputs = whole_groups(share_of(all_outputs, thread_count(), 64, slab[0]), m)
+    inputs = whole_groups(slab[1], m)
     depth = panel_depth(m, _PANEL_BYTES if 2 * n >= m else _SPARSE_PANEL_BYTES)
     padded = round_up(outputs + DENSE_OUTPUTS, 16)
     height, width = (inputs, outputs) if transposed else (padded, inputs)
@@ -103,9 +124,8 @@ def _plan(
         -(-inputs // depth) * padded * 8,
         max(width * itemsize + REGISTER_BYTES, 8 * staging_pitch.py_func(outputs) * itemsize),
     )
-    return SlabPlan(
-        outputs, inputs, depth, TILES, padded, pitch_for(width), words_for(width), *offsets
-    ), memory
+    cuts = outputs, inputs, depth, narrowest_skipping_tile(n, m), TILES
+    return SlabPlan(transposed, *cuts, padded, pitch_for(width), words_for(width), *offsets), memory
 
 
 @inline
@@ -125,9 +145,12 @@ def _block_of(
 
 
 @team_kernel
-def _multiply_tiles(item: int, memory: int, arrays: Any, fields: Any, transposed: bool, real: Any) -> None:
-    x_fields, w_fields, y_fields = arrays
-    x, w, y, plan = Tiles(*x_fields), Stored(*w_fields), Vectors(*y_fields), SlabPlan(*fields)
+def _multiply_tiles(
+    item: int, memory: int, description: int, tiles: int, values: int, bitmap: int, y_at: int, real: Any
+) -> None:
+    vectors, w, y, rest = open_description(description, 0, values, bitmap, y_at)
+    x, plan = tiles_of(vectors, tiles), read_record(SlabPlan, rest, 0)
+    transposed = plan.transposed != 0
     words, staging = pointer(memory + plan.words_at, int64), memory + plan.staging_at
     slab = Slab(pointer(memory + plan.slab_at, real), plan.slab_pitch, words, plan.words_pitch, staging)
     blocks, all_inputs = -(-y.features // plan.outputs), w.rows if transposed else w.columns
@@ -144,7 +167,7 @@ def _multiply_tiles(item: int, memory: int, arrays: Any, fields: Any, transposed
         with_constant_format(fill_slab, (slab, w, top, height, span), w.format, real)
         for tile in range(first_tile, last_tile + 1):
             sums, width = _sums_of(memory, plan, tile, real), tile_width(x, tile, real)
-            skips = skipping_pays(w, width, real)
+            skips = width >= plan.skips_from * lanes_of(real)
             for k in range(0, inputs, plan.depth):
                 block = _block_of(memory, plan, outputs, inputs, k, transposed, real)
                 # Only the last tile can be narrower, so if any tile skips, the first does.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, int64, uint8, uint16, uint32
+from numba import float32, int64, uint8, uint16
 from numba.core import cgutils, types
 
 from ..formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, from_bfloat16, from_float16
@@ -28,7 +28,7 @@ from ..simd import (
 
 MOST_LANES = REGISTER_BYTES // 4
 STEP = 4
-"""The registers that one call of :func:`expand` fills. A word has the bits for all of them."""
+"""The registers that one call of :func:`expand` fills."""
 
 
 def _registers_of(dtype: Any, count: int = 1) -> Vector:
@@ -130,20 +130,11 @@ def expand(address: int, words: Any, step: int, format: int, real: Any) -> Any:
 
     It reads up to a register beyond the weights that it places.
     """
-    lanes, size = lanes_of(real), 2 if format < FLOAT32 else REGISTER_BYTES // lanes_of(real)
-    if lanes == 16:
-        bits = words[step]
-    elif lanes == 8:
-        bits = int64(pointer(words, uint32)[step])
-    else:
-        bits = int64(pointer(words, uint16)[step])
-    registers = (
-        _expand_register(address, bits, int64(0), size, format, real),
-        _expand_register(address, bits, lanes, size, format, real),
-        _expand_register(address, bits, 2 * lanes, size, format, real),
-        _expand_register(address, bits, 3 * lanes, size, format, real),
-    )
-    return registers, address + count_bits(bits) * size
+    first, address = _expand_register(address, words, STEP * step, format, real)
+    second, address = _expand_register(address, words, STEP * step + 1, format, real)
+    third, address = _expand_register(address, words, STEP * step + 2, format, real)
+    fourth, address = _expand_register(address, words, STEP * step + 3, format, real)
+    return (first, second, third, fourth), address
 
 
 @inline
@@ -159,13 +150,21 @@ def with_constant_format(step: Any, operands: Any, format: int, real: Any) -> No
 
 
 @inline
-def _expand_register(start: int, bits: int, first: int, size: int, format: int, real: Any) -> Any:
-    at, own = start + count_bits(bits & (1 << first) - 1) * size, bits >> first & (1 << lanes_of(real)) - 1
+def _expand_register(at: int, words: Any, index: int, format: int, real: Any) -> Any:
+    # A load of just this register's bits takes fewer instructions than cutting them out of a word.
+    if lanes_of(real) == 16:
+        bits = int64(pointer(words, uint16)[index])
+    elif lanes_of(real) == 8:
+        bits = int64(pointer(words, uint8)[index])
+    else:
+        bits = int64(pointer(words, uint8)[index >> 1]) >> (index & 1) * 4 & 15
     if format == BFLOAT16:
-        return view(_spread_bfloat16(pointer(at, uint8), own), real)
-    if format == FLOAT16:
-        return view(_spread(from_float16(load(pointer(at, uint16), MOST_LANES)), own), real)
-    return _spread(load_registers(pointer(at, real), 1), own)
+        weights = view(_spread_bfloat16(pointer(at, uint8), bits), real)
+    elif format == FLOAT16:
+        weights = view(_spread(from_float16(load(pointer(at, uint16), MOST_LANES)), bits), real)
+    else:
+        weights = _spread(load_registers(pointer(at, real), 1), bits)
+    return weights, at + count_bits(bits) * (2 if format < FLOAT32 else REGISTER_BYTES // lanes_of(real))
 
 
 def _origins(lanes: int, parts: int) -> np.ndarray:

@@ -5,10 +5,10 @@ Wᵀ differs from W only in the slab's strides and in transposing its bits, so b
 
 from typing import Any, NamedTuple
 
-from numba import uint8, uint16
+from numba import int64, uint8, uint16
 
-from ..jit import helper, inline
-from ..processor import HAS_AVX512, LINE_BYTES, REGISTER_BYTES
+from ..jit import apart, helper, inline
+from ..processor import HAS_AVX512, LINE_BYTES
 from ..simd import (
     Static,
     bits,
@@ -25,6 +25,7 @@ from ..simd import (
     store,
     unroll,
 )
+from ..tiles import line_length
 from .batch import Panel, look_ahead, with_constant_width
 from .registers import (
     MOST_LANES,
@@ -43,7 +44,7 @@ DENSE_OUTPUTS = 6
 
 _WIDEST = 4 if HAS_AVX512 else 2
 _WIDE, _NARROW, _DENSE_SUMS = Static(_WIDEST), Static(2), DENSE_OUTPUTS * _WIDEST
-_ROWS_AHEAD = 12
+_ROWS_AHEAD, _OUTPUTS_AHEAD = 12, 2
 
 
 class Slab(NamedTuple):
@@ -96,14 +97,15 @@ def transpose_masks(masks: Any, words: Any, pitch: int, columns: int, first: int
             masks[left + column] = bits(load(strip, 64) << (15 - column) >= 0x8000)
 
 
-@inline
-def skipping_pays(w: Stored, width: int, real: Any) -> bool:
-    """A kept weight costs 7 instructions more than its registers; a dense entry, about a quarter more."""
-    registers = width // lanes_of(real)
-    return 4 * w.n * (registers + 7) <= 5 * w.m * registers
+def narrowest_skipping_tile(n: int, m: int) -> int:
+    """From how many registers on the sparse micro-kernel is the faster one.
+
+    A kept weight costs 7 instructions more than its registers; a dense entry, about a quarter more.
+    """
+    return -(-28 * n // (5 * m - 4 * n))
 
 
-@helper
+@apart
 def add_product(sums: Any, block: Block, panel: Panel, width: int, skips: bool, real: Any) -> None:
     """To each output's row of ``width`` sums, add its weights times the panel's features."""
     if skips:
@@ -117,12 +119,14 @@ def add_product(sums: Any, block: Block, panel: Panel, width: int, skips: bool, 
 @inline
 def _add_kept(sums: Any, block: Block, panel: Panel, registers: Any, real: Any) -> None:
     """The sparse micro-kernel: one output at a time walks its set bits."""
+    target, row, upcoming = sums, block.weights, _upcoming_weights(block)
+    length = size(registers) * lanes_of(real)
     for output in range(block.outputs):
         look_ahead(panel, output)
-        left, row = block.masks[output], block.weights + output * block.output_stride
-        target = sums + output * size(registers) * lanes_of(real)
-        total = load_registers(target, registers)
-        _fetch_next_output(target, row, output, block, registers, real)
+        _fetch_weights(row, output, upcoming)
+        for k in range(0, length, line_length(sums)):
+            prefetch_near(target + (_OUTPUTS_AHEAD * length + k))
+        left, total = block.masks[output], load_registers(target, registers)
         if size(registers) <= 4:
             # So few sums would each wait for their last addition, so every other weight has its own.
             other = zero_registers(real, registers)
@@ -133,22 +137,24 @@ def _add_kept(sums: Any, block: Block, panel: Panel, registers: Any, real: Any) 
         while left:
             total, left = _add_lowest(total, left, row, block, panel, registers)
         store(target, total)
+        target, row = target + length, row + block.output_stride
 
 
 @inline
-def _fetch_next_output(sums: Any, row: Any, output: int, block: Block, registers: Any, real: Any) -> None:
-    """Bring the next output's sums and weights into the first-level cache.
-
-    For Wᵀ, a line has weights of several outputs, so each of them fetches a share of the next lines.
-    """
-    length, line = size(registers) * lanes_of(real), LINE_BYTES * lanes_of(real) // REGISTER_BYTES
-    for k in range(0, length, line):
-        prefetch_near(sums + (length + k))
-    first, step = block.output_stride, line
+def _upcoming_weights(block: Block) -> tuple[int, int, int, int]:
+    """For :func:`_fetch_weights`. For Wᵀ, a line serves several outputs, so each fetches a share."""
+    line = line_length(block.weights)
     if block.output_stride == 1:
-        first, step = line + output % line * block.input_stride, line * block.input_stride
+        return line, line - 1, block.input_stride, line * block.input_stride
+    return _OUTPUTS_AHEAD * block.output_stride, int64(0), int64(0), line
+
+
+@inline
+def _fetch_weights(row: Any, output: int, upcoming: tuple[int, int, int, int]) -> None:
+    """Bring weights that a later output needs into the first-level cache."""
+    first, sharing, share_step, step = upcoming
     for k in range(3):
-        prefetch_near(row + (first + k * step))
+        prefetch_near(row + (first + (output & sharing) * share_step + k * step))
 
 
 @inline
@@ -164,6 +170,7 @@ def _add_all(sums: Any, block: Block, panel: Panel, width: int, registers: Any, 
     for top in range(0, block.outputs, DENSE_OUTPUTS):
         for r in range(DENSE_OUTPUTS):
             look_ahead(panel, top + r)
+        later_sums = sums + (top + DENSE_OUTPUTS) * width
         for column in range(0, width, length):
             target, weights = sums + (top * width + column), block.weights + top * block.output_stride
             unroll(DENSE_OUTPUTS, _copy_row, (totals, length, target, width, registers))
@@ -172,7 +179,9 @@ def _add_all(sums: Any, block: Block, panel: Panel, width: int, registers: Any, 
                 unroll(
                     DENSE_OUTPUTS, _add_term, (totals, length, terms, weights, block.output_stride, registers)
                 )
-                weights = weights + block.input_stride
+                prefetch_near(later_sums)
+                prefetch_near(weights + _OUTPUTS_AHEAD * DENSE_OUTPUTS * block.output_stride)
+                weights, later_sums = weights + block.input_stride, later_sums + line_length(sums)
             unroll(DENSE_OUTPUTS, _copy_row, (target, width, totals, length, registers))
 
 
