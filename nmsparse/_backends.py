@@ -47,6 +47,16 @@ class Backend(Hashable, Protocol):
     def plan_ks_matmul(self, x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
         """The routine takes x, the factors from the leftmost on, and y."""
 
+    def plan_ks_matmul_grad(
+        self,
+        x: Layout,
+        dy: Layout,
+        factors: Sequence[Layout],
+        dx: Layout | None,
+        dws: Sequence[Layout | None],
+    ) -> Routine:
+        """The routine takes all of these in this order, with 0 for None. Each dw is contiguous."""
+
     def ks_matmul(self, x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None: ...
 
     def ks_matmul_grad(

@@ -27,9 +27,12 @@ class Place(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The results to allocate, and a routine for the addresses of the arguments and then of those."""
+    """The results to allocate, and a routine for the addresses of the arguments and then of those.
 
-    results: tuple[Layout, ...]
+    A result that is None stays None, and has the address 0.
+    """
+
+    results: tuple[Layout | None, ...]
     routine: Routine
 
 
@@ -38,7 +41,7 @@ def run(planner: Callable[..., Plan], named: Mapping[str, Array], *settings: Any
 
     An argument named ``out`` comes last, and is written to.
     """
-    with _arrays.borrow(**named) as call:
+    with _arrays.borrow_all(named) as call:
         layouts, addresses = call.locate()
         results, routine = find_plan(
             planner, _backends.select(call.on_gpu), call.xp, call.device, tuple(named), layouts, settings
@@ -48,9 +51,9 @@ def run(planner: Callable[..., Plan], named: Mapping[str, Array], *settings: Any
             _arrays.check_writable(out, dict(inputs))
         fresh = []
         for layout in results:
-            result, address = call.allocate(layout)
+            result, address = call.allocate(layout) if layout else (None, 0)
             fresh.append(result)
-            addresses += (address,)
+            addresses.append(address)
         routine(*addresses)
         return [*map(call.give, fresh)]
 
@@ -70,12 +73,13 @@ def find_plan(
     return planner(Place(backend, xp), named, *settings)
 
 
-def plan_zeros(place: Place, result: Layout) -> Routine:
-    """For a sum with no terms: clear the array whose address comes last."""
+def plan_zeros(place: Place, *results: Layout | None) -> Routine:
+    """For sums with no terms: clear the results, whose addresses come last."""
 
     def clear(*addresses: int) -> None:
-        if result.size:
-            place.view(result, addresses[-1])[...] = 0
+        for layout, address in zip(results, addresses[-len(results) :], strict=True):
+            if layout and layout.size:
+                place.view(layout, address)[...] = 0
 
     return clear
 
@@ -93,7 +97,7 @@ def plan_on_rows(
     goes through a copy, which for the ``written`` one is copied back.
     """
     uneven = {k: batch for k, batch in batches.items() if not _as_rows(batch, batch_last)}
-    even = {**batches} | {k: Layout.contiguous(batch.shape, batch.dtype) for k, batch in uneven.items()}
+    even = {**batches} | {k: batch.fresh() for k, batch in uneven.items()}
     routine = plan(*(_as_rows(batch, batch_last) for batch in even.values()))
 
     def through_copies(*addresses: int) -> None:

@@ -1,6 +1,6 @@
 """Any framework's arrays in, the caller's type out: all that knows dtypes, DLPack and streams."""
 
-from .call import Call, borrow, serving_torch, swap_axes
+from .call import Call, borrow, borrow_all, serving_torch, swap_axes
 from .cuda import OnStream, cuda_problem, import_cupy
 from .devices import HOST, device_of
 from .dtypes import (
@@ -36,6 +36,7 @@ __all__ = [
     "accumulator",
     "bfloat16",
     "borrow",
+    "borrow_all",
     "check_dtype",
     "check_writable",
     "cuda_problem",

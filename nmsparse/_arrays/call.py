@@ -23,6 +23,11 @@ def borrow(**named: Array) -> "Call":
 
     ``None`` stays ``None``. An argument named ``out`` is one that the call will write to.
     """
+    return borrow_all(named)
+
+
+def borrow_all(named: Mapping[str, Array]) -> "Call":
+    """Like :func:`borrow`, for a mapping."""
     device, out = common_device(named), named.get("out")
     if out is not None:
         _prepare_output(out)
@@ -67,19 +72,21 @@ class Call:
             self._arrays = tuple([self._view(name, value) for name, value in self._named.items()])
         return self._arrays
 
-    def locate(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    def locate(self) -> tuple[tuple[Any, ...], list[int]]:
         """The fields of each argument's ``Layout``, and the addresses, which last as long as the call.
 
         For a tensor this costs far less than a view.
         """
-        places = [
-            tensors.locate(name, value)
-            if framework_of(type(value)) is TORCH
-            else take_apart(self._view(name, value))
-            for name, value in self._named.items()
-        ]
-        layouts, addresses, self._owners = zip(*places)  # noqa: B905 (strict=True doubles its cost)
-        return layouts, addresses
+        layouts, addresses, self._owners = [], [], []
+        for name, value in self._named.items():
+            if framework_of(type(value)) is TORCH:
+                layout, address, owner = tensors.locate(name, value)
+            else:
+                layout, address, owner = take_apart(self._view(name, value))
+            layouts.append(layout)
+            addresses.append(address)
+            self._owners.append(owner)
+        return tuple(layouts), addresses
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """A contiguous array for a result, allocated where :meth:`give` has the least to do."""
@@ -87,6 +94,8 @@ class Call:
 
     def allocate(self, layout: Layout) -> tuple[Any, int]:
         """Like :meth:`empty`, for a result that is written by its address and then handed to :meth:`give`."""
+        if framework_of(type(self.like)) is TORCH and (tensor := tensors.empty_on_host(layout)) is not None:
+            return tensor, tensor.data_ptr()
         array = np.empty(layout.shape, layout.dtype)
         return array, host_address(array)
 
@@ -96,7 +105,7 @@ class Call:
             return result
         framework = framework_of(type(self.like))
         if framework is TORCH:
-            return self._give_to_torch(result)
+            return result if framework_of(type(result)) is TORCH else self._give_to_torch(result)
         return self._give_to_jax(result) if framework is JAX else result
 
     _give_to_torch = staticmethod(tensors.from_host)
@@ -163,7 +172,7 @@ class CudaCall(Call):
         for array in self._results:
             if array is result:
                 return result.data.mem.tensor
-        return result if framework_of(type(result)) is TORCH else cuda.as_tensor(result)
+        return cuda.as_tensor(result)
 
     def _give_to_jax(self, result: Array) -> Array:
         import jax

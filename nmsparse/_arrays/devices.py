@@ -63,6 +63,12 @@ def device_of(name: str, value: Array) -> int:
 
 def common_device(named: Mapping[str, Array]) -> int:
     """The one device of those arguments that are not None."""
+    for value in named.values():  # Most calls end here, and a small one would notice anything longer.
+        framework = framework_of(type(value))
+        if not (framework is NUMPY or (framework is TORCH and value.is_cpu)):
+            break
+    else:
+        return HOST
     common = None
     for name, value in named.items():
         if value is not None:

@@ -44,6 +44,10 @@ class Layout(NamedTuple):
         steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(dtype, shape, tuple(step * dtype.itemsize for step in steps))
 
+    def fresh(self) -> "Layout":
+        """The layout of a fresh array with this shape and dtype."""
+        return self.contiguous(self.shape, self.dtype)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -113,6 +117,10 @@ def view_at(xp: ModuleType, layout: Layout, address: int, owner: Any = None) -> 
     return np.ndarray(shape, dtype, buffer, -low, strides)
 
 
-def on_views(view: Callable[..., Array], layouts: Sequence[Layout], work: Callable[..., Any]) -> Routine:
+def on_views(
+    view: Callable[..., Array], layouts: Sequence[Layout | None], work: Callable[..., Any]
+) -> Routine:
     """A routine for ``work``, which needs the arrays themselves. ``view(layout, address)`` makes each."""
-    return lambda *addresses: work(*map(view, layouts, addresses))
+    return lambda *addresses: work(
+        *(each and view(each, at) for each, at in zip(layouts, addresses, strict=True))
+    )

@@ -6,6 +6,7 @@ DLPack costs several times as much, and hands out a null pointer for a tensor th
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from .dtypes import BFLOAT16, COMPLEXES, REALS, Array, bfloat16
 from .layouts import KEPT_LAYOUTS, VECTOR_BYTES, Layout, bounds_of
 
 _DTYPE_NAMES = frozenset(map(str, (*REALS, *COMPLEXES)))
+_HUGE_PAGES_FROM = 4 << 20  # bytes
 
 
 class _NoPlainMemory(TypeError, ValueError):
@@ -43,15 +45,16 @@ def prepare_output(out: Array) -> None:
 def locate(name: str, tensor: Array) -> tuple[Layout, int, Any]:
     """A tensor's layout, first address and storage, if that storage really holds all its values."""
     try:
-        if tensor.is_neg() or tensor.is_conj():
+        dtype = tensor.dtype
+        if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             tensor = tensor.detach().resolve_conj().resolve_neg()
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
         start = storage.data_ptr()
-        layout, span = _layout(tensor.dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES)
+        layout, span = _layout(dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES)
     except RuntimeError as error:
         raise no_plain_memory(name, "is sparse, nested or inside a transform") from error
     if layout is None:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to a 16-, 32- or 64-bit float")
+        raise TypeError(f"{name} has dtype {dtype}; convert it to a 16-, 32- or 64-bit float")
     if span and not (start and address + span <= start + storage.nbytes()):
         raise no_plain_memory(name, "has a storage that was freed, shrunk or never allocated")
     return layout, address, storage
@@ -63,6 +66,17 @@ def from_host(array: np.ndarray) -> Array:
     if array.dtype.kind == "V":  # bfloat16, which PyTorch does not take from NumPy
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def empty_on_host(layout: Layout) -> Array | None:
+    """A tensor with this contiguous layout, which is quicker than one from NumPy; or None if that is better.
+
+    NumPy asks for huge pages for a large array. Under a transform, a new tensor would have no memory.
+    """
+    torch, recipe = sys.modules["torch"], _host_recipe(layout)
+    if recipe is None or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+        return None
+    return recipe()
 
 
 def empty_on_gpu(shape: tuple[int, ...], dtype: Any, device: int) -> Array:
@@ -95,6 +109,15 @@ def _layout(
     dtype = bfloat16() if name == BFLOAT16 else np.dtype(name)
     layout = Layout(dtype, tuple(map(int, shape)), tuple(s * dtype.itemsize for s in strides), misalignment)
     return layout, bounds_of(layout)[1]
+
+
+@functools.lru_cache(KEPT_LAYOUTS)
+def _host_recipe(layout: Layout) -> Callable[[], Array] | None:
+    if not 0 < layout.size * layout.itemsize < _HUGE_PAGES_FROM:
+        return None
+    torch = sys.modules["torch"]
+    options = {"dtype": _torch_dtype(layout.dtype), "device": torch.device("cpu")}
+    return functools.partial(torch.empty_strided, layout.shape, layout.element_strides, **options)
 
 
 @functools.cache

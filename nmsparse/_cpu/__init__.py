@@ -1,6 +1,6 @@
 """Numba kernels for host memory. ``_backends.Backend`` is their interface."""
 
-from .ks.gradient import ks_matmul_grad
+from .ks.gradient import ks_matmul_grad, plan_ks_matmul_grad
 from .ks.product import ks_matmul, plan_ks_matmul
 from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
@@ -21,6 +21,7 @@ __all__ = [
     "nm_pack",
     "nm_unpack",
     "plan_ks_matmul",
+    "plan_ks_matmul_grad",
     "plan_nm_matmul",
     "plan_nm_weight_grad",
     "signed_mask",

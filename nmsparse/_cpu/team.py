@@ -67,6 +67,9 @@ def run_on_team(
 
     The operands are integers, dtypes and plain tuples of them. ``cycles`` estimates the whole cost.
     """
+    if items == 1 or cycles < 2 * MIN_CYCLES_PER_MEMBER:
+        launch(0, 1, scratch(memory), memory, 0, items, operands)
+        return
 
     def run(start: int, stop: int, parallel: int = 0, threads: int = 1) -> None:
         launch(parallel, threads, scratch(threads * memory, threads), memory, start, stop, operands)

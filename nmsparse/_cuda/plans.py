@@ -30,7 +30,7 @@ def run(plan: Callable[..., Routine], *arrays: Array) -> None:
     plan(*map(layout, arrays))(*map(runtime.address, arrays))
 
 
-def on_arrays(work: Callable[..., Any], *layouts: Layout) -> Routine:
+def on_arrays(work: Callable[..., Any], *layouts: Layout | None) -> Routine:
     """Return a routine for work that slices, transposes or copies its arrays."""
     return on_views(lambda layout, address: runtime.view(layout, address), layouts, work)
 

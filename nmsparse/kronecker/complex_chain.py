@@ -38,10 +38,7 @@ class ComplexProducts:
         dy: Array,
         dx: Array | None,
         dws: Sequence[Array | None],
-        batch_last: bool,
     ) -> None:
-        if batch_last:
-            x, dy, dx = x.T, dy.T, None if dx is None else dx.T
         chain, result = self._real_chain(factors), None if dx is None else self._room_for(dx)
         sums: list[Array] = [None] * len(chain)
         sums[1::2] = [

@@ -1,11 +1,10 @@
 """The product of a Kronecker-sparse matrix with a batch of vectors, and its gradients."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from .. import _arrays, _backends, _planning
+from .. import _arrays, _planning
 from .._arrays import Array, Layout, Routine
-from .._planning import Place, Plan
+from .._planning import Place, Plan, plan_on_rows, plan_zeros
 from .._products import check_like_result, plan_product, product_shape
 from .complex_chain import ComplexProducts
 from .patterns import Pattern, check_chain, check_ks_pattern, matrix_shape
@@ -91,18 +90,31 @@ def differentiate(
     allow_complex: bool = False,
 ) -> tuple[Array, list[Array]]:
     """The gradients of :func:`multiply` for the input and for each factor."""
-    with _arrays.borrow(x=x, dy=dy, **factors) as call:
-        x, dy, *weights = call.arrays
-        check_like_result("dy", dy, _result_shape(x, factors, weights, batch_last, allow_complex), x.dtype)
-        allocate = call.empty if x.size else call.xp.zeros
-        dx = allocate(x.shape, x.dtype) if need_dx else None
-        dws = [
-            allocate(w.shape, w.dtype) if need else None for w, need in zip(weights, need_dws, strict=True)
-        ]
-        if x.size and (need_dx or any(need_dws)):
-            flat_x, flat_dy, flat_dx = (None if a is None else _as_matrix(a, batch_last) for a in (x, dy, dx))
-            _kernels(call, x).ks_matmul_grad(flat_x, weights, flat_dy, flat_dx, dws, bool(batch_last))
-        return call.give(dx), [call.give(dw) for dw in dws]
+    needs = tuple(map(bool, (need_dx, *need_dws)))
+    named = {"x": x, "dy": dy, **factors}
+    dx, *dws = _planning.run(_plan_gradients, named, bool(batch_last), needs, allow_complex)
+    return dx, dws
+
+
+def _plan_gradients(
+    place: Place, named: Mapping[str, Layout], batch_last: bool, needs: tuple[bool, ...], allow_complex: bool
+) -> Plan:
+    (x, dy, *factors), count = named.values(), len(named) - 2
+    check_like_result("dy", dy, _result_shape(x, [*named][2:], factors, batch_last, allow_complex), x.dtype)
+    results = tuple(each.fresh() if need else None for each, need in zip([x, *factors], needs, strict=True))
+    if not (x.size and any(needs)):
+        return Plan(results, plan_zeros(place, *results))
+
+    def by_reals(x: Array, dy: Array, *others: Array) -> None:
+        ComplexProducts(*place).ks_matmul_grad(x, others[:count], dy, others[count], others[count + 1 :])
+
+    def plan(x: Layout, dy: Layout, dx: Layout | None = None) -> Routine:
+        if x.dtype.kind == "c":
+            return _arrays.on_views(place.view, [x, dy, *factors, dx, *results[1:]], by_reals)
+        return place.backend.plan_ks_matmul_grad(x, dy, factors, dx, results[1:])
+
+    batches = {0: x, 1: dy} | ({len(named): results[0]} if results[0] else {})
+    return Plan(results, plan_on_rows(place, plan, batches, batch_last))
 
 
 def result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tuple[int, ...]:
@@ -115,7 +127,7 @@ def _result_shape(
 ) -> tuple[int, ...]:
     dtypes = _arrays.INEXACT if allow_complex else _arrays.FLOATS
     _arrays.check_dtype("x", x, dtypes)
-    for name, w in zip(names, weights):  # noqa: B905 (strict=True costs as much as the checks)
+    for name, w in zip(names, weights, strict=True):
         if w is None or w.dtype != x.dtype:
             _arrays.check_dtype(name, w, dtypes)
             raise TypeError(
@@ -127,20 +139,8 @@ def _result_shape(
     return product_shape(x, matrix, batch_last, about)
 
 
-@functools.lru_cache(maxsize=256)
 def _check_patterns(*patterns: Pattern) -> tuple[tuple[int, int], str]:
     """The matrix's shape, and what an error calls it. A tensor can change its shape inside a chain."""
     if len(patterns) > 1:
         check_chain("factors", patterns)
     return matrix_shape(patterns), f"pattern {patterns[-1]}"
-
-
-def _kernels(call: _arrays.Call, x: Array) -> _backends.Backend | ComplexProducts:
-    backend = _backends.select(call.on_gpu)
-    return ComplexProducts(backend, call.xp) if x.dtype.kind == "c" else backend
-
-
-def _as_matrix(array: Array, batch_last: bool) -> Array:
-    if array.ndim == 2:
-        return array
-    return array.reshape((array.shape[0], -1) if batch_last else (-1, array.shape[-1]))

@@ -46,9 +46,9 @@ def differentiate(
 ) -> tuple[Array, Array]:
     """As :func:`nm_matmul_grad`."""
     named = {"x": x, "values": values, "bitmap": bitmap, "dy": dy}
-    flags = map(bool, (transposed, batch_last, need_dx, need_dw))
-    gradients = _planning.run(_plan_gradients, named, layout, *flags)
-    return gradients[0] if need_dx else None, gradients[-1] if need_dw else None
+    flags = bool(transposed), bool(batch_last), bool(need_dx), bool(need_dw)
+    dx, dw = _planning.run(_plan_gradients, named, layout, *flags)
+    return dx, dw
 
 
 def expand(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> Array:
@@ -97,22 +97,21 @@ def _plan_gradients(
     x, values, bitmap, dy = named.values()
     packed = layout.operand(values, bitmap)
     check_like_result("dy", dy, result_shape(x, values, layout, transposed, batch_last), x.dtype)
-    dx, dw = (Layout.contiguous(array.shape, array.dtype) for array in (x, values))
     if need_dx:
         backward = {"x": dy, "values": values, "bitmap": bitmap}
         fill_dx = _plan_product(place, backward, layout, not transposed, batch_last).routine
     if need_dw:
         fill_dw = _plan_dw(
-            place, *((dy, x) if transposed else (x, dy)), packed._replace(values=dw), batch_last
+            place, *((dy, x) if transposed else (x, dy)), packed._replace(values=values.fresh()), batch_last
         )
 
-    def routine(x: int, values: int, bitmap: int, dy: int, *gradients: int) -> None:
+    def routine(x: int, values: int, bitmap: int, dy: int, dx: int, dw: int) -> None:
         if need_dx:
-            fill_dx(dy, values, bitmap, gradients[0])
+            fill_dx(dy, values, bitmap, dx)
         if need_dw:
-            fill_dw(*((dy, x) if transposed else (x, dy)), bitmap, gradients[-1])
+            fill_dw(*((dy, x) if transposed else (x, dy)), bitmap, dw)
 
-    return Plan((dx,) * need_dx + (dw,) * need_dw, routine)
+    return Plan((x.fresh() if need_dx else None, values.fresh() if need_dw else None), routine)
 
 
 def _plan_dw(place: Place, x: Layout, dy: Layout, dw: Packed, batch_last: bool) -> Routine:

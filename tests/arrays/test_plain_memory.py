@@ -102,6 +102,14 @@ def test_tensors_inside_transforms():
     torch.func.grad(lambda t: assert_refused(t.detach()).sum())(torch.ones(8, 8))
 
 
+def test_a_product_of_plain_tensors_inside_a_transform():
+    x, factor = torch.tensor(W), torch.tensor(FACTOR)
+    gradient = torch.func.grad(lambda scale: scale * nm.ks_matmul(x, factor).sum())(torch.ones(()))
+    assert gradient == 8**3
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert nm.ks_matmul(x, factor).shape == (8, 8)
+
+
 def test_a_producer_that_exports_a_null_pointer():
     assert_refused(Bare(TwoTensor(torch.ones(8, 8), torch.ones(8, 8))), "cannot be read over DLPack")
 

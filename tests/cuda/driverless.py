@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from nmsparse._arrays import devices, tensors
+from nmsparse._arrays import call, devices, tensors
 from nmsparse._cuda import runtime
 from tests.emulator import host_runtime
 
@@ -82,8 +82,12 @@ def _emulated(kernel, device):
     return function
 
 
+def _as_if_on_cuda(named):
+    """Ask each argument for its device, as ``common_device`` does for those on a GPU."""
+    return max(0, *(devices.device_of(name, value) for name, value in named.items() if value is not None))
+
+
 def _take_tensors_for_cuda(monkeypatch):
-    device_of = devices.device_of
-    monkeypatch.setattr(devices, "device_of", lambda name, value: max(device_of(name, value), 0))
+    monkeypatch.setattr(call, "common_device", _as_if_on_cuda)
     monkeypatch.setattr(tensors, "current_stream", lambda device: STREAM.ptr)
     monkeypatch.setattr(tensors, "_gpu", lambda device: "cpu")

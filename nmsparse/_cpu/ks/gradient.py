@@ -1,23 +1,24 @@
 """The gradients of a Kronecker-sparse product on the CPU, from a plan that is cached by the arrays' layouts.
 
-Factors are listed in the order of application, except in :func:`ks_matmul_grad`.
+Factors are listed in the order of application, except in the two exported functions. A routine here takes
+the addresses of x, dy and dx, then a sequence of the factors' and one of the dws'; 0 stands for None.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._arrays import Layout, accumulator
+from ..._arrays import Layout, Routine, accumulator
 from ..processor import LINE_BYTES
-from ..records import KEPT_PLANS, address
+from ..records import KEPT_PLANS, address, view
 from ..threads import aligned_zeros, thread_count
 from . import kernels, operands, sections, steps
 from .dense import dense_routine
 from .factors import NARROW_BLOCK
-from .product import ks_matmul, multiply
+from .product import multiply, plan_ks_matmul
 from .stretches import run_stretches
 
 # dw is summed over at most this many stretches of the batch, which are then added in order.
@@ -25,6 +26,15 @@ MAX_STRETCHES, MIN_STRETCH = 32, 512
 MAX_PARTIAL_BYTES = 64 << 20
 
 _Result = np.ndarray | None
+
+
+def plan_ks_matmul_grad(
+    x: Layout, dy: Layout, factors: Sequence[Layout], dx: Layout | None, dws: Sequence[Layout | None]
+) -> Routine:
+    """The routine for x, dy, the factors from the leftmost on, dx and the dws."""
+    count, needs = len(factors), tuple(result is not None for result in (dx, *dws[::-1]))
+    routine = _choose_gradient(needs, x, dy, dx or x, *factors[::-1])
+    return lambda x, dy, *others: routine(x, dy, others[count], others[count - 1 :: -1], others[:count:-1])
 
 
 def ks_matmul_grad(
@@ -45,27 +55,34 @@ def _differentiate(
     x: np.ndarray, dy: np.ndarray, dx: _Result, factors: Sequence[np.ndarray], dws: Sequence[_Result]
 ) -> None:
     needs = tuple([result is not None for result in (dx, *dws)])
-    if any(needs[1:]):
-        arrays = x, dy, x if dx is None else dx, *factors
-        plan = _choose_gradient(needs, *[(array.dtype, array.shape, array.strides) for array in arrays])
-        plan(x, dy, dx, factors, dws)
-    elif dx is not None:
-        ks_matmul(dy, [w.swapaxes(1, 2) for w in factors], dx, batch_last=False)
+    arrays = x, dy, x if dx is None else dx, *factors
+    routine = _choose_gradient(needs, *[(array.dtype, array.shape, array.strides) for array in arrays])
+    dx_at, *dws_at = (0 if result is None else address(result) for result in (dx, *dws))
+    routine(address(x), address(dy), dx_at, [*map(address, factors)], dws_at)
 
 
 @functools.lru_cache(KEPT_PLANS)
-def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Callable[..., None]:
+def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Routine:
     x, dy, dx, *factors = itertools.starmap(Layout, layouts)
+    if not any(needs[1:]):
+        product = plan_ks_matmul(dy, [*map(_transposed, factors)], dx)
+        return lambda x, dy, dx, factors, dws: product(dy, *factors, dx)
     itemsize = accumulator(x.dtype).itemsize
     patterns, last = operands.patterns_of(factors), max(i for i, need in enumerate(needs[1:]) if need)
     plan: steps.Backward | _ByTiles
     if steps.suits([x, dy, dx], patterns[:last] + sections.transposed(patterns), factors):
         plan = steps.Backward([x, dy, dx], factors, needs[0], needs[1:])
     elif sections.needs_halving(patterns, itemsize, operands.is_batch_last(x)):
-        return _by_halves
+        return functools.partial(_by_halves_at, [x, dy, dx, *factors, *(w.fresh() for w in factors)])
     else:
         plan = _ByTiles([x, dy, dx], factors, needs[0], needs[1:])
     return _InStretches(plan, x.shape[0], factors, needs[1:])
+
+
+def _by_halves_at(layouts: list[Layout], x: int, dy: int, dx: int, factors: Any, dws: Any) -> None:
+    places = zip(layouts, (x, dy, dx, *factors, *dws), strict=True)
+    arrays: list[Any] = [view(layout, at) if at else None for layout, at in places]
+    _by_halves(arrays[0], arrays[1], arrays[2], arrays[3 : -len(dws)], arrays[-len(dws) :])
 
 
 def _by_halves(
@@ -106,8 +123,6 @@ class _ByTiles:
         self.settings = *map(address, self.slots), dense_routine(self.real, 1), lowest, self.highest
 
     def weights(self, factors: Sequence[np.ndarray]) -> list[_Result]:
-        if not self.copied:
-            return [*factors, *factors]  # A transpose starts where its factor does.
         return [
             *(operands.in_blocks(w) if i < self.highest else None for i, w in enumerate(factors)),
             *(operands.in_blocks(w.swapaxes(1, 2)) for w in factors),
@@ -125,44 +140,41 @@ class _InStretches:
         self, plan: steps.Backward | _ByTiles, batch: int, factors: list[Layout], need_dws: Sequence[bool]
     ) -> None:
         self.plan, self.batch, self.real = plan, batch, plan.real
+        self.factors, self.dws = factors, [w.fresh() for w in factors]
         sizes = [_sums_bytes(w) if need else 0 for w, need in zip(plan.sums, need_dws, strict=True)]
         *self.offsets, self.row_bytes = 0, *itertools.accumulate(sizes)
         stretches = max(1, min(batch // MIN_STRETCH, MAX_STRETCHES // plan.sections))
         self.stretch = -(-batch // (stretches * plan.block)) * plan.block
         self.cycles = 3 * operands.cycles_for(min(self.stretch, batch), factors)
 
-    def __call__(
-        self,
-        x: np.ndarray,
-        dy: np.ndarray,
-        dx: _Result,
-        factors: Sequence[np.ndarray],
-        dws: Sequence[_Result],
-    ) -> None:
-        weights = self.plan.weights(factors)
-        inputs = [0 if array is None else address(array) for array in (x, dy, dx, *weights)]
+    def __call__(self, x: int, dy: int, dx: int, factors: Sequence[int], dws: Sequence[int]) -> None:
+        if self.plan.copied:
+            copies = self.plan.weights([*map(view, self.factors, factors)])
+            inputs = [x, dy, dx, *(0 if copy is None else address(copy) for copy in copies)]
+        else:
+            inputs = [x, dy, dx, *factors, *factors]  # A transpose starts where its factor does.
         stretches = -(-self.batch // self.stretch)
         if stretches == 1:
             total = self._zeroed_rows(1)
             self._sum_stretches(inputs, dws, 0, total)
         else:
             total = self._sum_in_order(inputs, dws, stretches)
-        for dw, sums, offset in zip(dws, self.plan.sums, self.offsets, strict=True):
-            if dw is not None:
-                _store(dw, np.ndarray(sums.shape, sums.dtype, total, offset, sums.strides))
+        for dw, layout, sums, offset in zip(dws, self.dws, self.plan.sums, self.offsets, strict=True):
+            if dw:
+                _store(view(layout, dw), np.ndarray(sums.shape, sums.dtype, total, offset, sums.strides))
 
     def _zeroed_rows(self, count: int) -> np.ndarray:
         return aligned_zeros((count, self.row_bytes // self.real.itemsize), self.real)
 
-    def _sum_stretches(self, inputs: list[int], dws: Sequence[_Result], first: int, sums: np.ndarray) -> None:
+    def _sum_stretches(self, inputs: list[int], dws: Sequence[int], first: int, sums: np.ndarray) -> None:
         """Differentiate one stretch for each row of ``sums``, from the ``first`` on."""
         start = address(sums)
-        outputs = [0 if dw is None else start + offset for dw, offset in zip(dws, self.offsets, strict=True)]
+        outputs = [dw and start + offset for dw, offset in zip(dws, self.offsets, strict=True)]
         stretches = len(sums), self.stretch, first * self.stretch, 1, self.row_bytes
         self.plan.launch(np.array(inputs + outputs, np.int64), stretches, len(sums) * self.cycles)
 
     @np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow in silence.
-    def _sum_in_order(self, inputs: list[int], dws: Sequence[_Result], stretches: int) -> np.ndarray:
+    def _sum_in_order(self, inputs: list[int], dws: Sequence[int], stretches: int) -> np.ndarray:
         at_once = max(1, min(thread_count(), MAX_PARTIAL_BYTES // self.row_bytes))
         rows = self._zeroed_rows(1 + min(at_once, stretches))
         total = rows[0]

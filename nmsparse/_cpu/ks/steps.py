@@ -99,6 +99,8 @@ class Forward(_InPlace):
 class Backward(_InPlace):
     """The gradients. Its addresses are those of x, dy, dx, :meth:`weights`, and the :attr:`sums`."""
 
+    copied = True
+
     def __init__(
         self, batches: Sequence[Layout], factors: Sequence[Layout], need_dx: bool, need_dws: Sequence[bool]
     ) -> None:

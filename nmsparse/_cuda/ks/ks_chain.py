@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..._arrays import Layout, Routine
 from .. import partial_sums, runtime
-from ..plans import even_slices, layout, run
+from ..plans import even_slices, layout, on_arrays, run
 from ..runtime import Array
 from . import ks_factor, ks_grad, ks_monarch, ks_small
 
@@ -25,6 +25,18 @@ def ks_matmul(x: Array, factors: Sequence[Array], y: Array, batch_last: bool) ->
     if batch_last:
         x, y = x.T, y.T
     run(lambda x, *others: plan_ks_matmul(x, others[:-1], others[-1]), x, *factors, y)
+
+
+def plan_ks_matmul_grad(
+    x: Layout, dy: Layout, factors: Sequence[Layout], dx: Layout | None, dws: Sequence[Layout | None]
+) -> Routine:
+    """Plan what ``ks_matmul_grad`` does."""
+    count = len(factors)
+
+    def differentiate(x: Array, dy: Array, *others: Array) -> None:
+        ks_matmul_grad(x, others[:count], dy, others[count], others[count + 1 :], batch_last=False)
+
+    return on_arrays(differentiate, x, dy, *factors, dx, *dws)
 
 
 def ks_matmul_grad(
