@@ -19,6 +19,7 @@ from tests.benchmarks.harness import Bench
 SUITES = {
     "masks": masks.run_cpu,
     "quality": masks.run_quality,
+    "first-run": masks.run_first,
     "kronecker": kronecker.run_cpu,
     "packed": packed.run,
     "packed-batches": packed.run_batches,
@@ -36,10 +37,10 @@ SUITES = {
     "gpu-tiles": tiles.run,
 }
 DEFAULTS = {
-    "cpu": ["masks", "quality", "kronecker", "packed"],
+    "cpu": ["masks", "quality", "first-run", "kronecker", "packed"],
     "cuda": ["gpu-masks", "gpu-kronecker", "gpu-packed", "gpu-sample"],
 }
-CPU_ONLY = ("masks", "kronecker", "packed", "packed-batches")
+CPU_ONLY = ("masks", "first-run", "kronecker", "packed", "packed-batches")
 
 
 def main(argv=None):

@@ -144,7 +144,7 @@ def measure_start_and_size(bench, size):
         {side: checked_call(bench, bench.normal(side, side), 8, 16, "exact") for side in (size, large)}
     )
     growth = times[large] / large**2 / (times[size] / size**2)
-    bench.target("time per weight at ten times the size", growth, at_most=1.2)
+    bench.target("time per weight at ten times the size", growth, at_most=1.15)
     if sys.platform == "linux":
         for side in size, large:
             bench.target(
@@ -152,11 +152,27 @@ def measure_start_and_size(bench, size):
             )
 
 
+README_EXAMPLE = """
+import pathlib, re, time
+start = time.perf_counter()
+exec(re.search("```python(.*?)```", pathlib.Path("README.md").read_text("utf-8"), re.DOTALL)[1])
+print(time.perf_counter() - start)
+"""
+
+
+def run_first(bench):
+    """The README's example, with nothing compiled and with everything."""
+    with tempfile.TemporaryDirectory() as cache:
+        first, later = (run_fresh(README_EXAMPLE, NUMBA_CACHE_DIR=cache) for _ in range(2))
+    bench.report("start", "the README's example in a later process", seconds=later)
+    bench.target("the README's example, first run ever, s", first, at_most=12)
+
+
 def run_cpu(bench):
     size = 64 if bench.tiny else 4096
     w = bench.normal(size, size)
     times = time_solvers(bench, w)
-    bench.target("8:16: min-cost flow / exact", times[16]["min_cost_flow"] / times[16]["exact"], at_least=150)
+    bench.target("8:16: min-cost flow / exact", times[16]["min_cost_flow"] / times[16]["exact"], at_least=500)
     bench.target("8:16: argpartition / exact", times[16]["argpartition"] / times[16]["exact"], at_least=3)
     bench.target("16:32: min-cost flow / exact", times[32]["min_cost_flow"] / times[32]["exact"], at_least=40)
     bench.target("2:4: exact / (np.abs(w) > 0)", times[4]["exact"] / times[4]["abs_and_compare"], at_most=3)
@@ -166,6 +182,8 @@ def run_cpu(bench):
     bench.target(
         "8:16: PyTorch TSENOR / TSENOR", times[16]["torch_tsenor"] / times[16]["tsenor"], at_least=10
     )
+    bench.target("2:4: nm_mask / exact", times[4]["nm_mask"] / times[4]["exact"], at_most=1)
+    bench.target("TSENOR: 2:4 / 8:16", times[4]["tsenor"] / times[16]["tsenor"], at_most=1)
     time_ties(bench, w)
     if not bench.tiny:
         measure_start_and_size(bench, size)

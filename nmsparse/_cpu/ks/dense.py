@@ -104,11 +104,11 @@ def _next_rows(remaining: int) -> int:
 @inline
 def _by_panels(fields: Any, bits: Any, group: Any) -> None:
     p, targets = read_record(Dense, fields, 0), local(int64, 1, PANEL_ROWS)
-    part, first = p.panels, 0
+    part, first = p.panels, int64(0)  # A literal would have the next step compiled twice.
     if p.panels * p.depth * PANEL_BYTES > RIGHT_BYTES:
         part = RIGHT_BYTES // (p.depth * PANEL_BYTES) + 1
     while first < p.panels:
-        row, stop = 0, first + part if first + part < p.panels else p.panels
+        row, stop = int64(0), first + part if first + part < p.panels else p.panels
         while row < p.rows:
             rows = _next_rows(p.rows - row)
             for r in range(PANEL_ROWS):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, int32, uint8, uint32
+from numba import float32, int32, int64, uint8, uint32
 
 from ..._scores import (
     CLAMP,
@@ -39,7 +39,9 @@ from .exact4 import exact4_mask
 from .groups import (
     Settings,
     block_kernel,
+    block_of,
     cut,
+    fetch_ahead,
     get,
     kept_row,
     load_scores,
@@ -102,12 +104,14 @@ def _price_lines(
     across: int,
     along: int,
     crossing: Any,
+    turn: int,
     settings: Settings,
     width: Any,
 ) -> None:
     """Price each row (or column) halfway between its n-th and (n+1)-th best; ``bounds`` gets the n-th."""
     line, spare = local(int32, width, LANES), local(int32, width, LANES)
     for i in range(settings.m):
+        fetch_ahead(settings, i, turn, 2 * SWEEPS + 1, width)
         for j in range(size(width)):
             put(line, j, get(scores, i * across + j * along) - get(crossing, j))
         above, below = cut(line, spare, settings.n, width)
@@ -142,19 +146,20 @@ def _keep_best(
 
 
 @inline
-def _shortest_path(
-    source: int, short: int, leaving: Any, entering: Any, prices: Any, parents: Any, m: int, width: Any
-) -> int:
+def _shortest_path(source: int, short: int, block: Any, graph: Any, parents: Any, width: Any) -> int:
     """Dijkstra over columns, to the nearest one in the bit set ``short``; raise the prices on the way."""
+    keepers, entering, prices = graph
     v = load(prices, width)
     distance = where(iota(int32, width) == source, 0, splat(_UNREACHED, uint32, width))
     settled, parent = splat(0, uint32, width), splat(0, int32, width)
     j, reach = source, uint32(0)
     while not (short >> j) & 1:
         # The best gain, over the rows that keep column j, of moving that cell to each other column.
-        gain = splat(_NO_MOVE, int32, width)
-        for i in range(m):
-            gain = maximum(gain, load(entering + i * size(width), width) - leaving[i * size(width) + j])
+        gain, rows = splat(_NO_MOVE, int32, width), keepers[j]
+        while rows:
+            row = lowest_bit(rows) * size(width)
+            gain = maximum(gain, load(entering + row, width) - block[row + j])
+            rows &= rows - 1
         through = view(v - gain + (reach - prices[j]), uint32)
         better = (gain > _NO_MOVE) & (through < distance)
         distance, parent = where(better, through, distance), where(better, j, parent)
@@ -167,39 +172,50 @@ def _shortest_path(
     return j
 
 
+@inline
+def _best_row(block: Any, rows: int, j: int, k: int, width: Any) -> int:
+    """Which of a bit set of rows gains most by moving its cell from column j to column k."""
+    best = -(2**62)
+    while rows:
+        i = lowest_bit(rows)
+        move = (block[i * size(width) + k] - block[i * size(width) + j]) << 6 | i
+        best = move if move > best else best
+        rows &= rows - 1
+    return best & 63
+
+
 @helper
 def _mend(
-    kept: Any, lane: int, block: Any, v: Any, counts: Any, settings: Settings, width: Any, work: Any
+    kept: Any, lane: int, block: Any, v: Any, counts: Any, settings: Settings, width: Any, entering: Any
 ) -> None:
     """Move cells from one block's overfull columns to its short ones, each along a cheapest path."""
     n, m = settings.n, settings.m
-    leaving, entering = work, work + size(width) * size(width)
     prices, excess, parents = local(int32, width, 1), local(int32, width, 1), local(int32, width, 1)
-    over = short = 0
+    keepers, rows = local(int64, width, 1), splat(0, int64, width)  # For each column, a bit set of rows.
     for j in range(size(width)):
         prices[j], excess[j] = v[j * LANES + lane], counts[j * LANES + lane] - n
-    for j in range(m):
-        over |= (excess[j] > 0) << j
-        short |= (excess[j] < 0) << j
+    real = iota(int32, width) < m
+    over, short = bits(load(excess, width) > 0), bits((load(excess, width) < 0) & real)
     for i in range(m):
         row, keep = load(block + i * size(width), width), kept_row(kept, lane, i, width)
-        store(leaving + i * size(width), where(keep, row, _BARRED))
         store(entering + i * size(width), where(keep, -_BARRED, maximum(row, -_BARRED)))
+        rows = where(keep, rows | (1 << i), rows)
+    store(keepers, rows)
 
     while over:
         source = lowest_bit(over)
-        k = _shortest_path(source, short, leaving, entering, prices, parents, m, width)
+        k = _shortest_path(source, short, block, (keepers, entering, prices), parents, width)
         excess[source] -= 1
         excess[k] += 1
         over ^= (excess[source] == 0) << source
         short ^= (excess[k] == 0) << k
         while k != source:
-            j, best = parents[k], -(2**62)
-            for i in range(m):
-                best = max(best, (entering[i * size(width) + k] - leaving[i * size(width) + j]) << 6 | i)
-            old, new = (best & 63) * size(width) + j, (best & 63) * size(width) + k
-            leaving[old], entering[old] = _BARRED, block[old]
-            leaving[new], entering[new] = block[new], -_BARRED
+            j = int64(parents[k])
+            i = _best_row(block, keepers[j] & ~keepers[k], j, k, width)
+            old, new = i * size(width) + j, i * size(width) + k
+            entering[old], entering[new] = block[old], -_BARRED
+            keepers[j] ^= 1 << i
+            keepers[k] ^= 1 << i
             kept[old] ^= 1 << lane
             kept[new] ^= 1 << lane
             k = j
@@ -216,13 +232,13 @@ def _solve_scores(
     u, bounds, counts = local(int32, width, LANES), local(int32, width, LANES), local(int32, width, LANES)
     clear(u, stride * LANES)
     clear(v, stride * LANES)
-    for _ in range(SWEEPS):
-        _price_lines(u, bounds, scores, stride, 1, v, settings, width)
-        _price_lines(v, bounds, scores, 1, stride, u, settings, width)
+    for sweep in range(SWEEPS):
+        _price_lines(u, bounds, scores, stride, 1, v, 2 * sweep, settings, width)
+        _price_lines(v, bounds, scores, 1, stride, u, 2 * sweep + 1, settings, width)
         origin = get(v, 0)  # Only differences matter; this keeps the prices within 32 bits.
         for j in range(m):
             put(v, j, get(v, j) - origin)
-    _price_lines(u, bounds, scores, stride, 1, v, settings, width)
+    _price_lines(u, bounds, scores, stride, 1, v, 2 * SWEEPS, settings, width)
     _keep_best(kept, counts, scores, bounds, v, settings, width)
 
     unbalanced = 0
@@ -232,7 +248,7 @@ def _solve_scores(
         separate_blocks(work, scores, m, width)
     while unbalanced:
         lane = lowest_bit(unbalanced)
-        _mend(kept, lane, work + lane * stride * stride, v, counts, settings, width, sheet(work, 1, width))
+        _mend(kept, lane, block_of(work, lane, width), v, counts, settings, width, sheet(work, 2, width))
         unbalanced &= unbalanced - 1
 
 
@@ -254,7 +270,7 @@ def exact(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> No
     _solve_scores(kept, scores, v, int(_ALL_LANES), settings, width, sheet(work, 3, width))
 
     if coarse:
-        _price_lines(u, u, scores, size(width), 1, v, settings, width)
+        _price_lines(u, u, scores, size(width), 1, v, 2 * SWEEPS, settings, width)
         _magnify(magnitudes, u, v, m, width)
         _spread_noise(noise_table, splat(ZOOMED_NOISE, int32, LANES), m)
         _quantise(scores, magnitudes, noise_table, m, width)

@@ -27,6 +27,7 @@ from .groups import (
     LOWEST,
     Settings,
     block_kernel,
+    block_of,
     cut,
     get,
     kept_row,
@@ -138,13 +139,13 @@ def _local_search(kept: Any, lane: int, block: Any, settings: Settings, width: A
 
 @helper
 def round_and_search(out: Any, priority: Any, scores: Any, settings: Settings, width: Any, work: Any) -> None:
-    """Write the masks for a sheet of priorities, filled up by ``scores``; ``work`` is one sheet."""
+    """Write the masks for a sheet of priorities, filled up by ``scores``; ``work`` is two sheets."""
     m, kept, blocks = settings.m, local(uint8, width, width), pointer(work, float32)
     _make_keys(work, priority, m, width)
     _round_greedily(kept, work, settings, width)
     separate_blocks(blocks, scores, m, width)
     for lane in range(LANES):
-        _local_search(kept, lane, blocks + lane * size(width) * size(width), settings, width)
+        _local_search(kept, lane, block_of(blocks, lane, width), settings, width)
     store_mask(out, kept, m, width)
 
 

@@ -14,10 +14,11 @@ from numba import float32, int32, int64, uint8
 from ..._scores import team_width
 from ..jit import helper, inline, kernel
 from ..networks import LANES, deinterleave, interleave, middle_pair, sort_line
-from ..simd import Static, load, maximum, pointer, size, splat, store, view, where
+from ..records import call_routine
+from ..simd import Static, load, local, maximum, pointer, prefetch, size, splat, store, view, where
 from ..strided import NONE_FOUND, describe, first_found, matrices
 from ..threads import run_in_parts, scratch
-from .strips import MAGNITUDE, STRIP_COLUMNS, STRIP_STRIDE, load_strip, store_strip
+from .strips import MAGNITUDE, STRIP_COLUMNS, STRIP_STRIDE, start_of_block, store_strip, strip_loader
 
 LOWEST = -(2**31)
 """Below every score: what the cells between m and ``width`` hold."""
@@ -25,19 +26,28 @@ LOWEST = -(2**31)
 SHEETS = 6
 """The sheets in a solver's workspace."""
 
+# Between separated blocks, in values. It keeps them in different sets of the cache.
+_BLOCK_GAP = 16
+# A strip this short stays in the first-level cache.
+_STRIP_CELLS = 4096
+
 
 class Settings(NamedTuple):
-    """The settings of one call."""
+    """The settings of one call, and where the group lies that has this one's place in the next strip."""
 
     n: int
     m: int
     tau: float = 0.0
     iterations: int = 0
     signed: bool = False
+    upcoming: int = 0
+    row_stride: int = 0
+    span: int = 0  # The bytes of a group's row.
 
 
-def block_kernel(solve_group: Any) -> Callable[..., int]:
-    """A kernel that calls ``solve_group(out, strip, settings, width, work)`` for each group of blocks."""
+def block_kernel(solve_group: Any, groups: int = 1) -> Callable[..., int]:
+    """A kernel that calls ``solve_group(out, strip, settings, width, work)`` for so many groups at a time."""
+    together = groups * LANES
 
     def solve_range(
         w: Any,
@@ -48,23 +58,29 @@ def block_kernel(solve_group: Any) -> Callable[..., int]:
         iterations: int,
         signed: bool,
         width: Any,
+        loader: int,
         memory: Any,
         start: int,
         stop: int,
     ) -> int:
-        source, target, settings = matrices(w), matrices(out), Settings(n, m, tau, iterations, signed)
+        source, target = matrices(w), matrices(out)
         staging = int64(memory.ctypes.data)
         strip = pointer(staging + m * STRIP_STRIDE * 8, float32)
         result = pointer(strip + m * STRIP_STRIDE, uint8)
         work = pointer(strip + 2 * m * STRIP_STRIDE, int32)
-        first, step = NONE_FOUND, STRIP_COLUMNS // (m * LANES) * LANES
+        step = max(min(STRIP_COLUMNS * m, _STRIP_CELLS) // (m * m * together), 1) * together
+        first = local(int64, 1, 1)
+        first[0] = NONE_FOUND
         for block in range(start, stop, step):
             end = min(block + step, stop)
-            first = min(first, load_strip(strip, staging, source, m, block, end, signed))
-            for column in range(0, (end - block) * m, LANES * m):
+            call_routine(loader, (source, (m, block, end, together, signed, strip, staging, first)))
+            upcoming, span = start_of_block(source, m, end), LANES * m * source.column_stride
+            for column in range(0, (end - block) * m, together * m):
+                ahead = upcoming + column * source.column_stride
+                settings = Settings(n, m, tau, iterations, signed, ahead, source.row_stride, span)
                 solve_group(result + column * target.itemsize, strip + column, settings, width, work)
             store_strip(target, result, m, block, end)
-        return first
+        return first[0]
 
     solve_range.__qualname__ = f"{solve_group.__name__}_range"
     return kernel(solve_range)
@@ -81,7 +97,7 @@ def solve_blocks(
     """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
     m = settings.m
     blocks, width, scratch_bytes = _measure(w.shape, m)
-    arguments = describe(w), describe(out), *settings, Static(static or width)
+    arguments = describe(w), describe(out), *settings[:5], Static(static or width), strip_loader()
 
     def solve_groups(start: int, stop: int) -> int:
         return solve_range(*arguments, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks))
@@ -113,6 +129,15 @@ def put(vectors: Any, index: int, value: Any) -> None:
 def sheet(work: Any, index: int, width: Any) -> Any:
     """One of the workspace's sheets."""
     return work + index * size(width) * size(width) * LANES
+
+
+@inline
+def fetch_ahead(settings: Settings, row: int, part: int, parts: int, width: Any) -> None:
+    """Prefetch one of a few parts of a row of the upcoming group. All at once would stall the solver."""
+    count = size(width) // 8
+    for k in range(count):
+        offset = (part * count + k) * settings.span // (parts * count)
+        prefetch(pointer(settings.upcoming + row * settings.row_stride + offset, uint8))
 
 
 @inline
@@ -165,11 +190,20 @@ def cut(line: Any, spare: Any, n: int, width: Any) -> tuple[Any, Any]:
     return get(spare, n - 1), get(spare, n)
 
 
+@inline
+def block_of(blocks: Any, lane: int, width: Any) -> Any:
+    """One of the blocks that :func:`separate_blocks` wrote."""
+    return blocks + lane * (size(width) * size(width) + _BLOCK_GAP)
+
+
 @helper
 def separate_blocks(blocks: Any, source: Any, m: int, width: Any) -> None:
-    """Rewrite a sheet as one row-major block after another, for steps that differ from block to block."""
+    """Rewrite a sheet as one row-major block after another, for steps that differ from block to block.
+
+    They take up to two sheets.
+    """
     for cell in range(0, m * size(width), 4):
-        deinterleave(blocks + cell, size(width) * size(width), source + cell * LANES)
+        deinterleave(blocks + cell, size(width) * size(width) + _BLOCK_GAP, source + cell * LANES)
 
 
 @inline

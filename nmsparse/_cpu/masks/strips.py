@@ -5,16 +5,17 @@ row i of block b starts at ``i * STRIP_STRIDE + b * m``. The solvers see only st
 magnitudes, so they are compiled once for all dtypes and layouts.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
 from ..formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED, from_bfloat16, from_float16
-from ..jit import helper, inline
-from ..networks import LANES
+from ..jit import address_of_routine, helper, inline
+from ..records import read_record
 from ..simd import bits, clear, convert, copy_bytes, load, maximum, pointer, splat, store, view
-from ..strided import NONE_FOUND, Matrices, address_of, gather
+from ..strided import Matrices, address_of, gather
 
 STRIP_COLUMNS = 1024
 # The slack takes whole-vector accesses at a strip's end, and keeps its rows in different cache sets.
@@ -26,7 +27,7 @@ MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _SMALLEST_PLAIN = 2.0**-120
 
 
-@inline
+@helper
 def _segment(w: Matrices, m: int, block: int, stop: int) -> tuple[int, int, int, int, int, int]:
     """The run of blocks from ``block`` to ``stop`` or the end of its row: its length, place and extent."""
     across, down = (w.columns + m - 1) // m, (w.rows + m - 1) // m
@@ -35,6 +36,13 @@ def _segment(w: Matrices, m: int, block: int, stop: int) -> tuple[int, int, int,
     row, column = (band - matrix * down) * m, (block - band * across) * m
     blocks = min(stop, (band + 1) * across) - block
     return blocks, matrix, row, column, min(m, w.rows - row), min(blocks * m, w.columns - column)
+
+
+@inline
+def start_of_block(w: Matrices, m: int, block: int) -> int:
+    """The address of a block's first entry."""
+    _, matrix, row, column, _, _ = _segment(w, m, block, block)
+    return address_of(w, matrix, row, column)
 
 
 @inline
@@ -118,14 +126,32 @@ def _repair_block(target: Any, at: int, stride: int, height: int, length: int, w
     return found_row, found_column
 
 
-@helper
-def load_strip(strip: Any, staging: int, w: Matrices, m: int, start: int, stop: int, signed: bool) -> int:
-    """Fill a strip with the magnitudes of blocks ``start`` to ``stop``, padded with zeros to whole groups.
+class _Request(NamedTuple):
+    """Blocks ``start`` to ``stop``, to be padded with zeros to a multiple of ``unit``."""
 
-    ``staging`` is the address of a second strip with 8-byte entries. NaN and infinity count as zero; the
-    flat index of the first one is returned. With ``signed``, entries are finite float32, and keep their sign.
-    """
-    first, block = NONE_FOUND, start
+    m: int
+    start: int
+    stop: int
+    unit: int
+    signed: int  # If so, entries are finite float32, and keep their sign.
+    strip: int
+    staging: int  # The address of a second strip, with 8-byte entries.
+    first: int  # The address of the least flat index of a NaN or infinity, which count as zero.
+
+
+_MATRICES_FIELDS = len(Matrices._fields)
+
+
+@functools.cache
+def strip_loader() -> int:
+    """The address of the routine that fills a strip. It takes the fields of ``Matrices`` and ``_Request``."""
+    return address_of_routine(_load_strip, "load_strip")
+
+
+def _load_strip(fields: Any) -> None:
+    w = read_record(Matrices, fields, 0)
+    m, start, stop, unit, signed, room, staging, found = read_record(_Request, fields + _MATRICES_FIELDS, 0)
+    strip, first, block = pointer(room, float32), pointer(found, int64), start
     while block < stop:
         blocks, matrix, row, column, height, length = _segment(w, m, block, stop)
         target = strip + (block - start) * m
@@ -150,15 +176,14 @@ def load_strip(strip: Any, staging: int, w: Matrices, m: int, start: int, stop: 
                     target + j, at + j * 8, stride, height, min(m, length - j), w.format == FLOAT64
                 )
                 if i >= 0:
-                    first = min(first, (matrix * w.rows + row + i) * w.columns + column + j + k)
+                    first[0] = min(first[0], (matrix * w.rows + row + i) * w.columns + column + j + k)
 
         block += blocks
-        padded = (blocks + (start - stop) % LANES if block == stop else blocks) * m
+        padded = (blocks + (start - stop) % unit if block == stop else blocks) * m
         if height < m or length < padded:
             for i in range(m):
                 filled = length if i < height else 0
                 clear(target + i * STRIP_STRIDE + filled, padded - filled)
-    return first
 
 
 @helper

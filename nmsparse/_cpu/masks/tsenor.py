@@ -64,6 +64,12 @@ def _absorb(scalings: Any, exponents: Any, m: int) -> None:
 
 
 @helper
+def _invert(caps: Any, u: Any, m: int) -> None:
+    for i in range(m):
+        put(caps, i, 1 / get(u, i))
+
+
+@helper
 def _first_iteration(
     kernel: Any, scores: Any, u: Any, v: Any, f: Any, g: Any, settings: Settings, width: Any
 ) -> None:
@@ -98,13 +104,14 @@ def _first_iteration(
 
 
 @inline
-def _iterate(kernel: Any, u: Any, v: Any, n: int, m: int, width: Any) -> None:
+def _iterate(kernel: Any, lines: Any, n: int, m: int, width: Any) -> None:
     """Cap S at 1, scale its rows to sum to n, and then its columns."""
+    u, caps, v, _, _ = lines  # The caps are 1/u, which saves a division.
     capped, sums = local(float32, width, LANES), local(float32, width, LANES)
     for j in range(size(width)):
         put(sums, j, splat(0, float32, LANES))
     for i in range(m):
-        row, cap = kernel + i * size(width) * LANES, 1 / get(u, i)
+        row, cap = kernel + i * size(width) * LANES, get(caps, i)
         for j in range(size(width)):
             put(capped, j, _smaller(get(row, j) * get(v, j), cap))
         even, odd = get(capped, 0), get(capped, 1)
@@ -113,31 +120,49 @@ def _iterate(kernel: Any, u: Any, v: Any, n: int, m: int, width: Any) -> None:
             odd += get(capped, j + 1)
         scale = n / (even + odd)
         put(u, i, scale)
+        put(caps, i, (even + odd) * (1 / n))
         for j in range(size(width)):
             put(sums, j, multiply_add(get(capped, j), scale, get(sums, j)))
     for j in range(m):
-        put(v, j, get(v, j) * (n / get(sums, j)))
+        put(v, j, get(v, j) * n / get(sums, j))
+
+
+@helper
+def _begin(plan: Any, scores: Any, lines: Any, settings: Settings, width: Any) -> None:
+    u, caps, v, f, g = lines
+    _first_iteration(plan, scores, u, v, f, g, settings, width)
+    _invert(caps, u, settings.m)
+
+
+@helper
+def _renew_kernel(plan: Any, scores: Any, lines: Any, settings: Settings, width: Any) -> None:
+    u, caps, v, f, g = lines
+    _absorb(u, f, settings.m)
+    _absorb(v, g, settings.m)
+    _invert(caps, u, settings.m)
+    _exponentiate(plan, scores, f, g, settings, width)
+
+
+@helper
+def _finish(plan: Any, lines: Any, m: int, width: Any) -> None:
+    """Turn the kernel into T, the plan before its last capping."""
+    u, _, v, _, _ = lines
+    for i in range(m):
+        for j in range(m):
+            put(plan, i * size(width) + j, get(plan, i * size(width) + j) * get(v, j) * get(u, i))
 
 
 @helper
 def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
-    """Fill a sheet with T, the plan before its last capping."""
-    m = settings.m
-    u, v = local(float32, width, LANES), local(float32, width, LANES)
-    f, g = local(float32, width, LANES), local(float32, width, LANES)
-    _first_iteration(plan, scores, u, v, f, g, settings, width)
+    """Fill a sheet with T."""
+    u, caps, v = local(float32, width, LANES), local(float32, width, LANES), local(float32, width, LANES)
+    lines = u, caps, v, local(float32, width, LANES), local(float32, width, LANES)
+    _begin(plan, scores, lines, settings, width)
     for iteration in range(1, settings.iterations):
         if settings.tau > PLAIN_TAU and iteration % ABSORB_EVERY == 0:
-            _absorb(u, f, m)
-            _absorb(v, g, m)
-            _exponentiate(plan, scores, f, g, settings, width)
-        if m == size(width) == 4:  # With m known the rows unroll, and their divisions overlap.
-            _iterate(plan, u, v, settings.n, size(width), width)
-        else:
-            _iterate(plan, u, v, settings.n, m, width)
-    for i in range(m):
-        for j in range(m):
-            put(plan, i * size(width) + j, get(plan, i * size(width) + j) * get(v, j) * get(u, i))
+            _renew_kernel(plan, scores, lines, settings, width)
+        _iterate(plan, lines, settings.n, settings.m, width)
+    _finish(plan, lines, settings.m, width)
 
 
 @helper
@@ -147,6 +172,34 @@ def tsenor(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> N
     load_scores(scores, strip, settings.m, width, 1.0)
     _dykstra(plan, scores, settings, width)
     round_and_search(out, plan, scores, settings, width, sheet(work, 2, width))
+
+
+@inline
+def _half(work: Any, room: Any, half: int, width: Any) -> tuple[Any, Any, Any]:
+    """The plan, the scores and the lines of one of two groups."""
+    line = size(width) * LANES
+    scores, at = pointer(sheet(work, 2 * half, width), float32), room + 5 * half * line
+    return sheet(scores, 1, width), scores, (at, at + line, at + 2 * line, at + 3 * line, at + 4 * line)
+
+
+@helper
+def tsenor4(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
+    """Write the masks of two groups of 4×4 blocks. One alone would mostly wait for its divisions."""
+    m, room = size(width), local(float32, 40, LANES)
+    for half in range(2):
+        plan, scores, lines = _half(work, room, half, width)
+        load_scores(scores, strip + half * LANES * m, m, width, 1.0)
+        _begin(plan, scores, lines, settings, width)
+    for iteration in range(1, settings.iterations):
+        for half in range(2):
+            plan, scores, lines = _half(work, room, half, width)
+            if settings.tau > PLAIN_TAU and iteration % ABSORB_EVERY == 0:
+                _renew_kernel(plan, scores, lines, settings, width)
+            _iterate(plan, lines, settings.n, m, width)
+    for half in range(2):
+        plan, scores, lines = _half(work, room, half, width)
+        _finish(plan, lines, m, width)
+        round_and_search(out + half * LANES * m, plan, scores, settings, width, sheet(work, 4, width))
 
 
 @helper
@@ -163,13 +216,15 @@ def transport(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -
 
 
 _tsenor_range, _transport_range = block_kernel(tsenor), block_kernel(transport)
+_tsenor4_range = block_kernel(tsenor4, groups=2)
 
 
 def tsenor_mask(
     w: np.ndarray, n: int, m: int, out: np.ndarray, check_finite: bool, tau: float, iterations: int
 ) -> int | None:
     """Write the TSENOR masks of ``w``; return the flat index of its first non-finite entry."""
-    return solve_blocks(_tsenor_range, w, out, Settings(n, m, tau, iterations), 12 + iterations / 4)
+    solve_range = _tsenor4_range if m == 4 else _tsenor_range
+    return solve_blocks(solve_range, w, out, Settings(n, m, tau, iterations), 12 + iterations / 4)
 
 
 def tsenor_plan(
