@@ -1,5 +1,6 @@
 """What the products with Kronecker-sparse and with packed matrices share: shapes, results and operators."""
 
+import abc
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -44,6 +45,21 @@ def plan_product(
         return Plan(results, plan_zeros(place, y))
     last = len(named) + len(results) - 1
     return Plan(results, plan_on_rows(place, plan, {0: x, last: y}, batch_last, written=last))
+
+
+class TakenBySolvers(abc.ABC):
+    """The two methods by which the functions of ``scipy.sparse.linalg`` accept a matrix as it is."""
+
+    @abc.abstractmethod
+    def as_linear_operator(self) -> Any: ...
+
+    def matvec(self, x: Array) -> Array:
+        """The product with a vector, as :meth:`as_linear_operator` computes it."""
+        return self.as_linear_operator().matvec(x)
+
+    def rmatvec(self, x: Array) -> Array:
+        """The same for the adjoint."""
+        return self.as_linear_operator().rmatvec(x)
 
 
 def linear_operator(

@@ -9,12 +9,12 @@ import numpy as np
 
 from .. import _arrays
 from .._arrays import Array
-from .._products import linear_operator
+from .._products import TakenBySolvers, linear_operator
 from .patterns import Pattern, check_chain, matrix_shape
 from .product import differentiate, multiply
 
 
-class KSChain:
+class KSChain(TakenBySolvers):
     """The matrix K = K₀·K₁·…, given by the weights of its factors, leftmost first.
 
     The chain refers to the caller's arrays, so it follows changes made to them in place.

@@ -9,14 +9,14 @@ from .. import _arrays, _backends
 from .._arrays import Array
 from .._checks import check_divisible
 from .._operands import Packed
-from .._products import linear_operator
+from .._products import TakenBySolvers, linear_operator
 from .csr import compressed_rows
 from .faults import bitmap_fault, stray_weight
 from .layout import PackedLayout, check_layout
 from .product import differentiate, expand, multiply
 
 
-class NMMatrix:
+class NMMatrix(TakenBySolvers):
     """An N:M sparse matrix W, stored as its kept weights and a bitmap of their positions.
 
     :func:`pack` makes one from a dense matrix. This constructor takes stored arrays, and checks the bitmap.

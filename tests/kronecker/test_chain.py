@@ -255,3 +255,14 @@ def test_a_factor_that_changed_its_shape_in_place_is_refused():
     factors[0].resize((1, 2, 8, 2), refcheck=False)
     with pytest.raises(ValueError, match=r"factors\[0\].* has 16 columns"):
         chain.apply(np.ones(4))
+
+
+@pytest.mark.parametrize("kind", ["real chain", "complex chain", "packed"])
+def test_scipys_solvers_take_the_matrix_itself(kind):
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((1, 16, 8, 1)), rng.standard_normal(8)
+    if kind == "packed":
+        matrix = nm.pack(w[0, :, :, 0], 8, 8)
+    else:
+        matrix = nm.KSChain([w if kind == "real chain" else w + 1j * w[:, ::-1]])
+    np.testing.assert_allclose(lsqr(matrix, matrix.to_dense() @ x, atol=1e-12, btol=1e-12)[0], x, atol=1e-9)
