@@ -31,6 +31,8 @@ LEFT_BYTES, MAX_DEPTH = 24 << 10, 256
 SECTION_WEIGHT_BYTES, SECTION_VECTOR_BYTES = 256 << 10, 20 << 10
 # Beyond this, a vector's section is so long that a block of them would be out of proportion.
 MAX_VECTOR_BYTES = 256 << 10
+# With strands, a panel of one line needs a load for each multiply-add, and tiles win on large blocks.
+MAX_STRAND_WEIGHTS = math.inf if PANEL_LINES > 1 else 2048
 
 _X, _Y, _DY, _DX = 0, 1, 1, 2
 
@@ -45,7 +47,10 @@ def suits(arrays: Sequence[Layout], products: Patterns, factors: Sequence[Layout
     )
     section = _section(patterns_of(factors), size)[1]
     small = len(section) * sections.most_features(section) * size <= MAX_VECTOR_BYTES
-    return plain and whole and small and x.shape[0] > SMALL_BATCH and factors[0].dtype == x.dtype
+    heavy = any(d * size >= LINE_BYTES and b * c > MAX_STRAND_WEIGHTS for _, b, c, d in products)
+    return (
+        plain and whole and small and not heavy and x.shape[0] > SMALL_BATCH and factors[0].dtype == x.dtype
+    )
 
 
 class _InPlace:
