@@ -24,6 +24,8 @@ from .stretches import run_stretches
 # dw is summed over at most this many stretches of the batch, which are then added in order.
 MAX_STRETCHES, MIN_STRETCH = 32, 512
 MAX_PARTIAL_BYTES = 64 << 20
+# Within this much memory a thread takes several stretches at a time, and waits for the others less often.
+SMALL_PARTIAL_BYTES = 1 << 20
 
 _Result = np.ndarray | None
 
@@ -175,7 +177,9 @@ class _InStretches:
 
     @np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow in silence.
     def _sum_in_order(self, inputs: list[int], dws: Sequence[int], stretches: int) -> np.ndarray:
-        at_once = max(1, min(thread_count(), MAX_PARTIAL_BYTES // self.row_bytes))
+        threads = thread_count()
+        each = max(1, SMALL_PARTIAL_BYTES // (threads * self.row_bytes)) if threads > 1 else 1
+        at_once = max(1, min(threads * each, MAX_PARTIAL_BYTES // self.row_bytes))
         rows = self._zeroed_rows(1 + min(at_once, stretches))
         total = rows[0]
         for first in range(0, stretches, at_once):
