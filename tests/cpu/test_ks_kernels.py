@@ -29,7 +29,7 @@ def test_the_cases_take_their_routes(case):
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("case", [*IN_PLACE, *BY_TILES], ids=str)
 def test_arrays_and_scratch_that_touch_the_edge_of_their_memory(monkeypatch, case, at_end):
-    monkeypatch.setattr(team, "scratch", lambda size, threads: guarded(np.full(size, 0xFF, np.uint8), at_end))
+    monkeypatch.setattr(team, "scratch", lambda size, *_: guarded(np.full(size, 0xFF, np.uint8), at_end))
     check(case, lambda array: guarded(array, at_end))
 
 
