@@ -1,7 +1,9 @@
+import itertools
 import json
 import math
 import re
 import sys
+from types import SimpleNamespace
 
 import matplotlib.image
 import pytest
@@ -20,7 +22,7 @@ from docs.examples import (
 )
 from docs.examples.bi_nm import BiNMLinear
 from docs.examples.chunkwise import chunkwise_gla, chunkwise_ssd, recurrence
-from docs.examples.experiment import IGNORED
+from docs.examples.experiment import IGNORED, MOST_RATES, best_rate
 from docs.examples.projections import ARMS
 from nmsparse import reference
 from tests.tiny_models import make_model, make_text, save_model
@@ -89,18 +91,29 @@ def test_no_page_of_the_text_is_in_two_splits():
 def test_the_language_model_learns_and_its_runs_are_kept_and_drawn(block, tmp_path, monkeypatch):
     results, text, image = (tmp_path / name for name in ("results.json", "text", "curves.png"))
     text.write_text("the quick brown fox " * 200)
-    options = "--width 32 --layers 1 --length 16 --rates 1e-6 0.02 --sweep-steps 3 --steps 25 --block"
+    options = (
+        "--width 32 --layers 1 --length 16 --rates 1e-6 0.02 --sweep-steps 3 --steps 25 --seeds 0 --block"
+    )
     argv = [str(results), str(text), *options.split(), block]
     best = train_text.main(argv)
-    assert list(best) == ["dense", "monarch", "monarch-warm"]
-    assert all(run["lr"] == 0.02 and run["loss"] < 1.5 for run in best.values())
+    assert list(best) == ["dense", "monarch-all", "narrow"]
+    assert all(run["lr"] == 0.02 and run["loss"] < 1.5 for (run,) in best.values())
 
     monkeypatch.delattr("docs.examples.experiment.train")
     assert train_text.main(argv) == best == json.loads(results.read_text())["best"]
     with pytest.raises(SystemExit, match="other settings"):
-        train_text.main([*argv, "--seed", "1"])
+        train_text.main([*argv, "--steps", "1"])
     plot_curves.main([str(results), str(image)])
     assert matplotlib.image.imread(image).std() > 0
+
+
+def test_the_grid_of_rates_grows_until_the_best_is_inside():
+    def distance_from(best):
+        return lambda lr: abs(math.log(lr / best)) if lr <= 16 else math.nan
+
+    assert [best_rate([1, 2, 4], distance_from(best)) for best in (0.25, 2, 8, 64)] == [0.25, 2, 8, 16]
+    assert best_rate([1, 2, 4], lambda lr: lr) == 2 ** (3 - MOST_RATES)
+    assert best_rate([1, 2], distance_from(8)) == 2
 
 
 def test_each_recall_target_is_the_value_that_followed_its_key():
@@ -111,9 +124,9 @@ def test_each_recall_target_is_the_value_that_followed_its_key():
 
 
 def test_recall_learns_that_the_answers_are_values(tmp_path):
-    options = "--width 16 --rates 0.02 --sweep-steps 1 --steps 20 --arms monarch"
+    options = "--width 16 --rates 0.02 --sweep-steps 1 --steps 20 --arms monarch --seeds 0"
     best = recall.main([str(tmp_path / "results.json"), *options.split()])
-    assert best["monarch"]["loss"] < math.log(1.25 * recall.SYMBOLS)
+    assert best["monarch"][0]["loss"] < math.log(1.25 * recall.SYMBOLS)
 
 
 def test_bi_nm_uses_the_reference_masks_for_each_direction():
@@ -127,14 +140,25 @@ def test_bi_nm_uses_the_reference_masks_for_each_direction():
     assert_close(layer.weight.grad, torch.einsum("bto,bti->oi", dy, x) * forward)
 
 
-def test_fine_tuning_improves_both_arms(tmp_path, capsys):
+def test_fine_tuning_improves_each_arm_in_its_share_of_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(finetune, "TIMED_STEPS", 1)
+    monkeypatch.setattr(finetune, "TEST_ROWS", 8)
+    ticks = itertools.accumulate(
+        itertools.cycle([0, 1, 0, 1, 0, 2, 0, 1])
+    )  # A masked step takes twice as long.
+    monkeypatch.setattr(finetune, "time", SimpleNamespace(process_time=lambda: next(ticks)))
     folder, text = save_model(tmp_path / "model", make_model("gpt2")), tmp_path / "text"
     text.write_text(make_text())
-    options = "--length 16 --rates 0.01 --sweep-steps 1 --steps 10"
+    options = "--length 16 --rates 0.01 --sweep-steps 1 --steps 6 --batch 8"
     best = finetune.main([*map(str, (tmp_path / "results.json", folder, text, text)), *options.split()])
-    before = dict(re.findall(r"(\S+), before fine-tuning, test: perplexity (\S+)", capsys.readouterr().out))
-    assert list(best) == list(before) == ["transposable", "bi-nm"]
-    assert all(math.exp(best[arm]["loss"]) < float(before[arm]) for arm in best)
+    results = json.loads((tmp_path / "results.json").read_text())
+    steps = {arm: len(runs[0]["curve"]) for arm, runs in best.items()}
+    assert steps == {"dense": 6, "packed": 6, "masked": 3, "bi-nm": 6}
+    for arm, (first, second) in best.items():
+        assert first["curve"] != second["curve"]
+        assert max(first["loss"], second["loss"]) < results["untuned"][arm]["loss"]
+    costs = results["costs"]["a step"]
+    assert 0.5 < costs["packed"]["bytes"] / costs["dense"]["bytes"] < 0.55
 
 
 def test_a_model_is_pruned_tuned_packed_reloaded_and_generates(tmp_path):

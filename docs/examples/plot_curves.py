@@ -1,4 +1,4 @@
-"""Draw the training loss of each arm in a results file, and how far it is above the first arm's.
+"""Draw the training loss of each arm in a results file, and how far it is above the dense arm's.
 
 python -m docs.examples.plot_curves RESULTS.json IMAGE.png
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-POINTS = 100
+POINTS, LEAST_WINDOW = 100, 10
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -19,21 +19,21 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("image", type=Path)
     args = parser.parse_args(argv)
 
-    curves = {
-        arm: np.array(run["curve"]) for arm, run in json.loads(args.results.read_text())["best"].items()
-    }
-    first, baseline = next(iter(curves.items()))
-    window = max(1, len(baseline) // POINTS)
-    steps = np.arange(window, len(baseline) + 1, window)
+    best = json.loads(args.results.read_text())["best"]
+    curves = {arm: np.mean([run["curve"] for run in runs], axis=0) for arm, runs in best.items()}
+    first = "dense" if "dense" in curves else next(iter(curves))
+    baseline = curves[first]
+    window = max(LEAST_WINDOW, len(baseline) // POINTS)
 
-    def smoothed(curve: np.ndarray) -> np.ndarray:
-        return curve[: steps[-1]].reshape(-1, window).mean(axis=1)
+    def smoothed(curve: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        count = len(curve) // window
+        return window * np.arange(1, count + 1), curve[: count * window].reshape(count, window).mean(axis=1)
 
     figure = Figure(figsize=(9, 3), dpi=80, layout="constrained")
     left, right = figure.subplots(1, 2)
     for arm, curve in curves.items():
-        left.plot(steps, smoothed(curve), label=arm, linewidth=1)
-        right.plot(steps, smoothed(curve - baseline), linewidth=1)
+        left.plot(*smoothed(curve), label=arm, linewidth=1)
+        right.plot(*smoothed(curve[: len(baseline)] - baseline[: len(curve)]), linewidth=1)
     left.set(xlabel="step", ylabel="training loss (nats)")
     right.set(xlabel="step", ylabel=f"above {first}, on the same batches")
     left.legend(frameon=False)

@@ -1,6 +1,8 @@
 """Train a byte-level language model of GLA or Mamba-2 blocks, with dense and with Monarch projections.
 
 python -m docs.examples.train_text RESULTS.json TEXT_FILE [--block mamba2]
+
+The arm "narrow" is dense, at the width that gives it about as many weights as "monarch-all".
 """
 
 import functools
@@ -15,6 +17,7 @@ from .models import gla_block, language_model, mamba2_block
 from .projections import ARMS
 
 BLOCKS = {"gla": functools.partial(gla_block, chunk=32), "mamba2": mamba2_block}
+WIDTH_STEPS = {"gla": 8, "mamba2": 16}  # A width must split into whole heads.
 WINDOWS_PER_PAGE = 32
 HELD_OUT_SHARE = 0.05  # of the pages, for validation and again for the test
 VALID_WINDOWS, TEST_WINDOWS = 256, 2048
@@ -38,13 +41,13 @@ def split_text(text: bytes, length: int) -> Splits:
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser = make_parser(
         __doc__,
-        ARMS,
-        rates=[0.001, 0.002, 0.004, 0.008],
+        [*ARMS, "narrow"],
+        rates=[0.001, 0.002, 0.004],
         sweep_steps=400,
-        steps=5000,
+        steps=1600,
         batch=4,
     )
-    parser.set_defaults(arms=["dense", "monarch", "monarch-warm"])
+    parser.set_defaults(arms=["dense", "monarch-all", "narrow"])
     parser.add_argument("text", type=Path)
     parser.add_argument("--block", choices=BLOCKS, default="gla")
     parser.add_argument("--width", type=int, default=256)
@@ -52,9 +55,25 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--length", type=int, default=64, help="bytes in a row")
     args = parser.parse_args(argv)
 
-    def build(name: str) -> nn.Module:
-        blocks = [BLOCKS[args.block](args.width, ARMS[name]) for _ in range(args.layers)]
-        return ARMS[name].prepare(language_model(256, args.width, blocks))
+    def make_model(name: str, width: int) -> nn.Module:
+        blocks = [BLOCKS[args.block](width, ARMS[name]) for _ in range(args.layers)]
+        return language_model(256, width, blocks)
+
+    def count_weights(name: str, width: int) -> int:
+        with torch.device("meta"):
+            return sum(parameter.numel() for parameter in make_model(name, width).parameters())
+
+    shapes = {name: (name, args.width) for name in ARMS}
+    if "narrow" in args.arms:
+        target = count_weights("monarch-all", args.width)
+        widths = range(WIDTH_STEPS[args.block], args.width + 1, WIDTH_STEPS[args.block])
+        shapes["narrow"] = "dense", min(widths, key=lambda width: abs(count_weights("dense", width) - target))
+    for arm in args.arms:
+        print(f"{arm}: width {shapes[arm][1]}, {count_weights(*shapes[arm]):,} weights")
+
+    def build(arm: str) -> nn.Module:
+        name, width = shapes[arm]
+        return ARMS[name].prepare(make_model(name, width))
 
     return compare(args, split_text(args.text.read_bytes(), args.length), build)
 

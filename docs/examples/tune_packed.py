@@ -21,7 +21,7 @@ def main(name: str, text_file: str, folder: str, steps: int = 100, length: int =
     nm.prune_model(model, tokenizer, text, 8, 16, window_length=length)
     nmt.swap_linear_layers(model, partial(nmt.PackedLinear.from_dense, n=8, m=16))
 
-    tokens = torch.tensor(tokenizer(text)["input_ids"])
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, length, length)]
     arguments = TrainingArguments(folder, max_steps=steps, learning_rate=1e-4, save_strategy="no")
     Trainer(model, arguments, train_dataset=rows).train()
@@ -29,7 +29,7 @@ def main(name: str, text_file: str, folder: str, steps: int = 100, length: int =
     tokenizer.save_pretrained(folder)
 
     loaded = AutoModelForCausalLM.from_pretrained(folder)
-    return tokenizer.decode(loaded.generate(tokens[None, :8], max_new_tokens=20)[0])
+    return tokenizer.decode(loaded.generate(tokens[None, :8], max_new_tokens=20, no_repeat_ngram_size=2)[0])
 
 
 if __name__ == "__main__":
