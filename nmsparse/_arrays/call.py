@@ -94,8 +94,10 @@ class Call:
 
     def allocate(self, layout: Layout) -> tuple[Any, int]:
         """Like :meth:`empty`, for a result that is written by its address and then handed to :meth:`give`."""
-        if framework_of(type(self.like)) is TORCH and (tensor := tensors.empty_on_host(layout)) is not None:
-            return tensor, tensor.data_ptr()
+        if layout.dtype.kind == "V" and framework_of(type(self.like)) is TORCH:
+            tensor = tensors.empty_bfloat16_on_host(layout)
+            if tensor is not None:
+                return tensor, tensor.data_ptr()
         array = np.empty(layout.shape, layout.dtype)
         return array, host_address(array)
 
@@ -128,7 +130,6 @@ class CudaCall(Call):
     """A call on a GPU. If any argument is PyTorch's, so are the stream and the allocator."""
 
     on_gpu = True
-    _allocator: Any = None
     _results: tuple[Array, ...] = ()
 
     def __init__(self, named: Mapping[str, Array], device: int) -> None:
@@ -141,14 +142,13 @@ class CudaCall(Call):
         self._stream = cuda.OnStream(self.xp, self.device, handle, CUPY in self._frameworks)
         self._stream.__enter__()
         if handle is not None:
-            self._allocator = self.xp.cuda.using_allocator(cuda.pytorch_allocator(self.xp, self.device))
-            self._allocator.__enter__()
+            self._outer_allocator = cuda.swap_allocator(self.xp, cuda.pytorch_allocator(self.xp, self.device))
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
-            if self._allocator is not None:
-                self._allocator.__exit__(None, None, None)
+            if TORCH in self._frameworks:
+                cuda.swap_allocator(self.xp, self._outer_allocator)
             if not self._frameworks <= _ON_KNOWN_STREAMS:
                 self.xp.cuda.get_current_stream().synchronize()
         finally:

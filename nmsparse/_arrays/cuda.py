@@ -105,6 +105,14 @@ def pytorch_allocator(cupy: ModuleType, device: int) -> Callable[[int], Any]:
     return lambda size: pytorch_memory(cupy, device, (size,), np.uint8)
 
 
+def swap_allocator(cupy: ModuleType, allocator: Any) -> Any:
+    """Set this thread's allocator, and return the former. ``using_allocator`` takes far longer."""
+    memory = cupy.cuda.memory
+    former = memory._get_thread_local_allocator()
+    memory._set_thread_local_allocator(allocator)
+    return former
+
+
 @functools.cache
 def _tensor_memory(cupy: ModuleType) -> type:
     return type("TensorMemory", (cupy.cuda.UnownedMemory,), {"__slots__": ("tensor",)})

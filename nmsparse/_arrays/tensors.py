@@ -68,10 +68,10 @@ def from_host(array: np.ndarray) -> Array:
     return torch.from_numpy(array)
 
 
-def empty_on_host(layout: Layout) -> Array | None:
-    """A tensor with this contiguous layout, which is quicker than one from NumPy; or None if that is better.
+def empty_bfloat16_on_host(layout: Layout) -> Array | None:
+    """A tensor with this contiguous layout, which spares the views of :func:`from_host`; or None.
 
-    NumPy asks for huge pages for a large array. Under a transform, a new tensor would have no memory.
+    For a large one, NumPy's huge pages count more. Under a transform, a new tensor would have no memory.
     """
     torch, recipe = sys.modules["torch"], _host_recipe(layout)
     if recipe is None or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
@@ -116,7 +116,7 @@ def _host_recipe(layout: Layout) -> Callable[[], Array] | None:
     if not 0 < layout.size * layout.itemsize < _HUGE_PAGES_FROM:
         return None
     torch = sys.modules["torch"]
-    options = {"dtype": _torch_dtype(layout.dtype), "device": torch.device("cpu")}
+    options = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
     return functools.partial(torch.empty_strided, layout.shape, layout.element_strides, **options)
 
 

@@ -59,12 +59,13 @@ def multiply(
 ) -> Array:
     """Apply a chain of named factors, leftmost first. The adapters' derivatives hold only for real dtypes."""
     if out is None:
-        return _planning.run(_plan, {"x": x, **factors}, bool(batch_last), allow_complex)[0]
-    _planning.run(_plan, {"x": x, **factors, "out": out}, bool(batch_last), allow_complex)
+        return _planning.run(plan_multiply, {"x": x, **factors}, bool(batch_last), allow_complex)[0]
+    _planning.run(plan_multiply, {"x": x, **factors, "out": out}, bool(batch_last), allow_complex)
     return out
 
 
-def _plan(place: Place, named: Mapping[str, Layout], batch_last: bool, allow_complex: bool) -> Plan:
+def plan_multiply(place: Place, named: Mapping[str, Layout], batch_last: bool, allow_complex: bool) -> Plan:
+    """The planner of :func:`multiply`, for x, the factors and perhaps out."""
     names = [name for name in named if name not in ("x", "out")]
     factors = [named[name] for name in names]
 

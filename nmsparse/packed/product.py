@@ -28,8 +28,8 @@ def multiply(
     """As :func:`nm_matmul`."""
     named = {"x": x, "values": values, "bitmap": bitmap}
     if out is None:
-        return _planning.run(_plan_product, named, layout, bool(transposed), bool(batch_last))[0]
-    _planning.run(_plan_product, {**named, "out": out}, layout, bool(transposed), bool(batch_last))
+        return _planning.run(plan_multiply, named, layout, bool(transposed), bool(batch_last))[0]
+    _planning.run(plan_multiply, {**named, "out": out}, layout, bool(transposed), bool(batch_last))
     return out
 
 
@@ -75,9 +75,10 @@ def result_shape(
     return product_shape(x, (rows, columns), batch_last, layout)
 
 
-def _plan_product(
+def plan_multiply(
     place: Place, named: Mapping[str, Layout], layout: PackedLayout, transposed: bool, batch_last: bool
 ) -> Plan:
+    """The planner of :func:`multiply`, for x, values, bitmap and perhaps out."""
     packed = layout.operand(named["values"], named["bitmap"])
     shape = result_shape(named["x"], packed.values, layout, transposed, batch_last)
     return plan_product(
@@ -99,7 +100,7 @@ def _plan_gradients(
     check_like_result("dy", dy, result_shape(x, values, layout, transposed, batch_last), x.dtype)
     if need_dx:
         backward = {"x": dy, "values": values, "bitmap": bitmap}
-        fill_dx = _plan_product(place, backward, layout, not transposed, batch_last).routine
+        fill_dx = plan_multiply(place, backward, layout, not transposed, batch_last).routine
     if need_dw:
         fill_dw = _plan_dw(
             place, *((dy, x) if transposed else (x, dy)), packed._replace(values=values.fresh()), batch_last

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .. import _planning
 from ..kronecker.patterns import matrix_shape
-from ..kronecker.product import differentiate, multiply
+from ..kronecker.product import differentiate, plan_multiply
 from ._product import Product
 
 
@@ -17,16 +18,16 @@ def _names(count: int) -> list[str]:
     return [f"factors[{i}]" for i in range(count)]
 
 
-def _named(factors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return dict(zip(_names(len(factors)), factors))  # noqa: B905 (strict=True doubles its cost)
-
-
 def _multiply(x: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    return multiply(x, _named(factors), False, None)
+    named = {"x": x}
+    for index, name in enumerate(_names(len(factors))):
+        named[name] = factors[index]
+    return _planning.run(plan_multiply, named, False, False)[0]
 
 
 def _differentiate(x: Tensor, factors: Sequence[Tensor], dy: Tensor, needs: Sequence[bool]) -> list[Tensor]:
-    dx, dws = differentiate(x, _named(factors), dy, False, needs[0], needs[1:])
+    named = dict(zip(_names(len(factors)), factors, strict=True))
+    dx, dws = differentiate(x, named, dy, False, needs[0], needs[1:])
     return [gradient for gradient in (dx, *dws) if gradient is not None]
 
 

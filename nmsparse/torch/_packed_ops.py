@@ -3,15 +3,16 @@
 The constants of each operator are W's bitmap, its number of columns, and its pattern.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _planning
 from ..packed import pack
 from ..packed.layout import PackedLayout
-from ..packed.product import differentiate, expand, multiply
+from ..packed.product import differentiate, expand, plan_multiply
 from ._product import Product, operator
 
 _CONSTANTS = "Tensor bitmap, SymInt columns, int n, int m, bool transposable"
@@ -22,7 +23,11 @@ def _layout(bitmap: Tensor, columns: int, n: int, m: int, transposable: bool) ->
 
 
 def _multiply(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> Tensor:
-    return multiply(x, values[0], bitmap, _layout(bitmap, *others))
+    return _planning.run(_plan, {"x": x, "values": values[0], "bitmap": bitmap}, *others)[0]
+
+
+def _plan(place: _planning.Place, named: Mapping[str, Any], *others: Any) -> _planning.Plan:
+    return plan_multiply(place, named, _layout(named["bitmap"], *others), transposed=False, batch_last=False)
 
 
 def _differentiate(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> list[Tensor]:

@@ -103,7 +103,7 @@ def test_tensors_inside_transforms():
 
 
 def test_a_product_of_plain_tensors_inside_a_transform():
-    x, factor = torch.tensor(W), torch.tensor(FACTOR)
+    x, factor = torch.tensor(W).bfloat16(), torch.tensor(FACTOR).bfloat16()
     gradient = torch.func.grad(lambda scale: scale * nm.ks_matmul(x, factor).sum())(torch.ones(()))
     assert gradient == 8**3
     with FakeTensorMode(allow_non_fake_inputs=True):

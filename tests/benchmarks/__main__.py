@@ -23,6 +23,7 @@ SUITES = {
     "kronecker": kronecker.run_cpu,
     "packed": packed.run,
     "packed-batches": packed.run_batches,
+    "packing": packed.run_conversions,
     "calls": calls.run,
     "generate": generate.run_llama,
     "generate-smollm": generate.run_smollm,
@@ -37,10 +38,10 @@ SUITES = {
     "gpu-tiles": tiles.run,
 }
 DEFAULTS = {
-    "cpu": ["masks", "quality", "first-run", "kronecker", "packed"],
+    "cpu": ["masks", "quality", "first-run", "kronecker", "packed", "packing"],
     "cuda": ["gpu-masks", "gpu-kronecker", "gpu-packed", "gpu-sample"],
 }
-CPU_ONLY = ("masks", "first-run", "kronecker", "packed", "packed-batches")
+CPU_ONLY = ("masks", "first-run", "kronecker", "packed", "packed-batches", "packing")
 
 
 def main(argv=None):

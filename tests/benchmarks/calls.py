@@ -1,5 +1,7 @@
 """What a whole call costs on tiny inputs, in units of ``nn.Linear(64, 64)`` on one row."""
 
+import statistics
+import time
 from functools import partial
 
 import torch
@@ -9,7 +11,8 @@ import nmsparse.torch as nmt
 from nmsparse import _arrays
 
 AT_MOST = 3
-REPEATS = 50  # in one timing, so that the clock's own cost does not count
+ROUNDS, REPEATS = 25, 20
+SETTLING = 3e-3  # seconds before a timing, in which the clock rate adapts to this call's instructions
 
 
 def array_calls(bench):
@@ -54,21 +57,33 @@ def borrow_and_give(x):
         return call.give(call.empty(x.shape, call.arrays[0].dtype))
 
 
+def host_seconds(bench, call):
+    """The time of one call among many. On a GPU, nothing waits for their kernels."""
+    settled, repeats = time.perf_counter() + SETTLING * (not bench.tiny), 1 if bench.tiny else REPEATS
+    call()
+    while time.perf_counter() < settled:
+        call()
+    if bench.on_gpu:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
 def compare(bench, calls, baseline):
-    """Report each of ``calls``, as :func:`array_calls` lists them, beside the call ``baseline``."""
-    repeats = 1 if bench.tiny else REPEATS
+    """Report each of ``calls``, as :func:`array_calls` lists them, beside the call ``baseline``.
 
-    def repeated(call):
-        for _ in range(repeats):
-            call()
-
-    timed = {"dense": baseline} | {name: call for name, (call, _) in calls.items()}
-    times = bench.compare({name: partial(repeated, call) for name, call in timed.items()}, whole_call=True)
-    for name, seconds in times.items():
-        bench.report("calls", name, microseconds=seconds / repeats * 1e6, ratio=seconds / times["dense"])
-    for name, (_, has_target) in calls.items():
+    The two take turns every few milliseconds, because a shared core changes its speed from second to second.
+    """
+    for name, (call, has_target) in calls.items():
+        rounds = range(1 if bench.tiny else ROUNDS)
+        pairs = [(host_seconds(bench, call), host_seconds(bench, baseline)) for _ in rounds]
+        ours, dense = (statistics.median(each) * 1e6 for each in zip(*pairs, strict=True))
+        ratio = statistics.median(first / second for first, second in pairs)
+        bench.report("calls", name, microseconds=ours, dense_microseconds=dense, ratio=ratio)
         if has_target:
-            bench.target(f"{name} / dense", times[name] / times["dense"], at_most=AT_MOST)
+            bench.target(f"{name} / dense", ratio, at_most=AT_MOST)
 
 
 def run(bench):

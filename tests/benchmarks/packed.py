@@ -160,6 +160,9 @@ def run(bench):
     for n, m in PRODUCT_TARGETS:
         compare_batch(bench, n, m)
     compare_one_vector(bench, 8, 16)
+
+
+def run_conversions(bench):
     compare_compressed_rows(bench, 8, 16)
     for n, m in (2, 4), (8, 16), (4, 16):
         compare_packing(bench, n, m)
