@@ -173,7 +173,10 @@ def _prune_with_gram(
     # An updated weight can outgrow its type: float16 ends at 65,504.
     largest = float(ml_dtypes.finfo(w.dtype).max)
     with np.errstate(over="ignore"):
-        restored = xp.clip(pruned / problem.scales * w_scale, -largest, largest).astype(w.dtype)
+        pruned /= problem.scales
+        pruned *= w_scale
+        restored = xp.clip(pruned, -largest, largest, out=pruned).astype(w.dtype, copy=False)
+    del problem
     return keep(restored[:, : w.shape[1]], xp.ascontiguousarray(mask[:, : w.shape[1]]))
 
 
@@ -197,7 +200,7 @@ def _unit_gram(xp: ModuleType, gram: Array, dtype: np.dtype) -> Array:
     if scale == 0:
         return xp.eye(len(gram), dtype=dtype)
     mean_diagonal = float(xp.diagonal(gram).mean())
-    if mean_diagonal <= 0 or float(xp.abs(gram - gram.T).max()) > _ASYMMETRY_LIMIT:
+    if mean_diagonal <= 0 or float((gram - gram.T).max()) > _ASYMMETRY_LIMIT:
         raise ValueError("gram is not symmetric with a positive diagonal; it must be X.T @ X of the inputs X")
     gram /= mean_diagonal
     return gram

@@ -15,6 +15,7 @@ MaskOf = Callable[..., Array]
 # Shares of the Gram matrix's mean diagonal, tried in turn until it is positive definite.
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0, 100.0)
 _REFIT_STEPS = 20
+_REFIT_VALUES = 1 << 22  # at once, since it needs five arrays of their size
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class Problem:
 
     @classmethod
     def pose(cls, xp: ModuleType, w: Array, gram: Array) -> "Problem":
-        """Damp `gram`, whose mean diagonal is 1, until it has a Cholesky factor."""
+        """Damp `gram`, whose mean diagonal is 1, until it has a Cholesky factor. Both arrays are used up."""
+        h, diagonal, undamped = gram, xp.arange(len(gram)), xp.diagonal(gram).copy()
         for damping in _DAMPINGS:
-            h = gram + damping * xp.eye(len(gram), dtype=gram.dtype)
+            h[diagonal, diagonal] = undamped + damping
             root = _upper_root(xp, h)
             if root is not None:
                 break
@@ -47,13 +49,18 @@ class Problem:
         scales = xp.sqrt(xp.diagonal(h))
         h /= scales
         h /= scales[:, None]
-        return cls(xp, w * scales, h, root / scales[:, None], scales)
+        w *= scales
+        return cls(xp, w, h, root / scales[:, None], scales)
 
     def refit(self, pruned: Array, mask: Array) -> Array:
-        """Improve the kept weights by conjugate gradients, each output row as its own system.
+        """Improve the kept weights in place, by conjugate gradients. Each row is a system of its own."""
+        step = max(1, _REFIT_VALUES // len(self.h))
+        for rows in (slice(start, start + step) for start in range(0, len(pruned), step)):
+            self._refit_rows(self.w[rows], pruned[rows], mask[rows])
+        return pruned
 
-        The unit diagonal of h is the Jacobi preconditioner.
-        """
+    def _refit_rows(self, w: Array, pruned: Array, mask: Array) -> None:
+        """The unit diagonal of h is the Jacobi preconditioner."""
         xp = self.xp
         tiny = xp.finfo(pruned.dtype).tiny
 
@@ -63,23 +70,25 @@ class Problem:
         def ratio(a: Array, b: Array) -> Array:  # 0 for a row that has converged
             return a / xp.where(b > tiny, b, xp.inf)
 
-        residual = (self.w - pruned) @ self.h * mask
+        residual = (w - pruned) @ self.h * mask
         direction, energy = residual.copy(), row_dots(residual, residual)
         for _ in range(_REFIT_STEPS):
             response = direction @ self.h * mask
             length = ratio(energy, row_dots(direction, response))
-            pruned = pruned + length * direction
+            pruned += length * direction
             residual -= length * response
             previous, energy = energy, row_dots(residual, residual)
             direction = residual + ratio(energy, previous) * direction
-        return pruned
 
 
 def _upper_root(xp: ModuleType, h: Array) -> Array | None:
     """The Cholesky factor taken from the last row up, or None if `h` is not positive definite."""
     try:
         if xp is np:
-            lower = np.linalg.cholesky(h[::-1, ::-1])
+            from scipy.linalg import cholesky  # NumPy's would widen float32 to float64
+
+            # h is symmetric, so the transpose is the same matrix in the order that LAPACK overwrites.
+            lower = cholesky(h[::-1, ::-1].copy().T, overwrite_a=True, check_finite=False).T
         else:
             import cupyx
 

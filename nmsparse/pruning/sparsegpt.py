@@ -31,8 +31,11 @@ def sparsegpt(problem: Problem, m: int, mask_of: MaskOf, within: Array | None = 
             mask[group] = mask_of(xp.square(current.T / xp.diagonal(u)), within=allowed).T
             change[group] = columns[group] - _eliminate(current, mask[group], u / xp.diagonal(u)[:, None])
 
-    mask = xp.ascontiguousarray(mask.T)
-    return problem.refit((problem.w - change.T) * mask, mask), mask
+    del columns
+    mask, pruned = xp.ascontiguousarray(mask.T), problem.w - change.T
+    del change
+    pruned *= mask
+    return problem.refit(pruned, mask), mask
 
 
 def _eliminate(current: Array, mask: Array, shares: Array) -> Array:

@@ -213,3 +213,13 @@ def test_needs_no_pytorch():
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("method", ["sparsegpt", "alps"])
+def test_the_refit_in_strips_is_the_whole_one_and_the_arguments_are_not_written(method, monkeypatch):
+    w, x = np.random.default_rng(0).standard_normal((2, 32, 32))
+    gram, before = x.T @ x, w.copy()
+    whole = nm.prune_layer(w, 4, 8, gram=gram, method=method)
+    monkeypatch.setattr("nmsparse.pruning.problem._REFIT_VALUES", 5 * 32)
+    np.testing.assert_allclose(nm.prune_layer(w, 4, 8, gram=gram, method=method), whole, atol=1e-6)
+    np.testing.assert_array_equal((w, gram), (before, x.T @ x))
