@@ -33,6 +33,7 @@ def ks_matmul(x: Array, w: Array, *, batch_last: bool = False, out: Array = None
 
     Examples
     --------
+    >>> import numpy as np
     >>> ks_matmul(np.array([1.0, 2.0, 3.0, 4.0]), np.ones((1, 1, 2, 2)))
     array([4., 6.])
     """
