@@ -21,6 +21,10 @@ def _role(reason: str, words: str, depth: int | None) -> _Role:
 
 
 OUTPUT_HEAD = "an output head"
+EXPERTS, ROUTER = "experts", "router"
+"""The places in a mixture of experts. A glob finds a tensor by its place as if that were in its name."""
+
+_AN_EXPERT_ROUTER = "an expert router"
 
 _ROLES = (
     _role("an adapter", "lora lokr hada oft boft vera", 3),
@@ -28,7 +32,7 @@ _ROLES = (
     _role("an embedding", "wte emb embd embed embeds embedding embeddings codebook", 3),
     _role(OUTPUT_HEAD, "head cls classifier pooler score qa vocab unembed", None),
     _role("a norm", "norm layernorm rmsnorm ln bn", 2),
-    _role("an expert router", "router", 3),
+    _role(_AN_EXPERT_ROUTER, "router", 3),
     _role("a quantisation scale", "scale scales absmax zeros", 1),
     _role("a bias or a buffer", "bias mask cached freq freqs running filters log token table", 1),
 )
@@ -86,12 +90,20 @@ class NameFilter:
     """The default choice among `names`, narrowed by `include` and `exclude` globs.
 
     An `include` glob also reaches a tensor that the default leaves alone, but only through a word that sets
-    it apart from the layers: `lm_head`, `*embed*` and `projector` do, `model.*` does not.
+    it apart from the layers: `lm_head`, `*embed*` and `projector` do, `model.*` does not. `places` has what a
+    model's structure tells of some of the tensors.
     """
 
-    def __init__(self, names: Collection[str], include: Sequence[str], exclude: Sequence[str]) -> None:
-        self._include = _checked_globs("include", include, names)
-        self._exclude = _checked_globs("exclude", exclude, names)
+    def __init__(
+        self,
+        names: Collection[str],
+        include: Sequence[str],
+        exclude: Sequence[str],
+        places: Mapping[str, str] | None = None,
+    ) -> None:
+        self._places = places or {}
+        self._include = self._checked_globs("include", include, names)
+        self._exclude = self._checked_globs("exclude", exclude, names)
         self._has_blocks = any(map(_is_in_block, names))
         self._routers = {
             f"{name.partition('.experts.')[0]}.gate.weight" for name in names if ".experts." in name
@@ -104,9 +116,9 @@ class NameFilter:
 
         `blocks_only` rules out embeddings and heads whatever they are called.
         """
-        if any(_matches(name, glob) for glob in self._exclude):
+        if any(self._finds(glob, name) for glob in self._exclude):
             return "excluded"
-        globs = [glob for glob in self._include if _matches(name, glob)]
+        globs = [glob for glob in self._include if self._finds(glob, name)]
         if self._include and not globs:
             return "not included"
         reason, telltales = self._default_reason(name, blocks_only)
@@ -116,13 +128,30 @@ class NameFilter:
             return None
         return reason
 
+    def is_expert(self, name: str) -> bool:
+        return self._places.get(name) == EXPERTS or is_expert(name)
+
+    def _finds(self, glob: str, name: str) -> bool:
+        return _matches(name, glob) or (name in self._places and _matches(self._places[name], glob))
+
+    def _checked_globs(self, argument: str, globs: Sequence[str], names: Collection[str]) -> Sequence[str]:
+        """Refuse a glob that matches nothing: a mistyped exclude would prune what it was to protect."""
+        globs = as_globs(globs)
+        for glob in globs:
+            if not any(self._finds(glob, name) for name in names):
+                example = f"; a name looks like {max(names, key=len)!r}" if names else ""
+                raise ValueError(f"{argument} pattern {glob!r} matches no tensor{example}")
+        return globs
+
     def _default_reason(self, name: str, blocks_only: bool) -> tuple[str | None, set[str]]:
         """The reason for leaving a tensor alone, and the words with which a glob can overrule it."""
+        if self._places.get(name) == ROUTER:
+            return _AN_EXPERT_ROUTER, {ROUTER, *_words(name.removesuffix(".weight").rpartition(".")[2])}
         reason, telltales = self._role_of(name)
         if reason:
             return reason, telltales
         module, _, leaf = name.rpartition(".")
-        if module and not _words(leaf) & _WEIGHT_WORDS and not is_expert(name):
+        if module and not _words(leaf) & _WEIGHT_WORDS and not self.is_expert(name):
             reason = "not a layer's weight"
         elif blocks_only and self._is_outside_blocks(name):
             reason = "outside the repeated blocks"
@@ -139,7 +168,7 @@ class NameFilter:
             if _words(".".join(searched)) & role.words:
                 return role.reason, _words(name) & _ALL_ROLE_WORDS
         if name in self._routers:
-            return "an expert router", {"gate"}
+            return _AN_EXPERT_ROUTER, {"gate"}
         if len(parts) > 1 and parts[-2] in _TOP_LEVEL_MODULES and self._is_outside_blocks(name):
             return _TOP_LEVEL_MODULES[parts[-2]], {parts[-2]}
         return None, set()
@@ -147,13 +176,3 @@ class NameFilter:
 
 def _is_in_block(name: str) -> bool:
     return any(part.isdigit() for part in name.split("."))
-
-
-def _checked_globs(argument: str, globs: Sequence[str], names: Collection[str]) -> Sequence[str]:
-    """Refuse a glob that matches nothing: a mistyped exclude would prune what it was to protect."""
-    globs = as_globs(globs)
-    for glob in globs:
-        if not any(_matches(name, glob) for name in names):
-            example = f"; a name looks like {max(names, key=len)!r}" if names else ""
-            raise ValueError(f"{argument} pattern {glob!r} matches no tensor{example}")
-    return globs

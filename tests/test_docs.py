@@ -42,7 +42,7 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in (name for name in STAND_INS if name in PAGES[page]):
-        save_model(Path(name), make_model(STAND_INS[name]))
+        save_model(Path(name), make_model(STAND_INS[name]), chat="Instruct" in name)
     for name in "valid.txt", "test.txt":
         Path(name).write_text(make_text())
     namespace = {}

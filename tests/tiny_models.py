@@ -11,6 +11,10 @@ import torch
 import transformers
 
 WORDS = [f"w{number}" for number in range(63)]
+CHAT_TEMPLATE = (
+    "w60 {% for turn in messages %}{{ 'w61' if turn.role == 'user' else 'w62' }} {{ turn.content }} "
+    "{% endfor %}{{ 'w62' if add_generation_prompt }}"
+)
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 32,
@@ -34,11 +38,14 @@ def make_model(model_type, auto_class=transformers.AutoModelForCausalLM, **setti
     )
 
 
-def make_tokenizer():
+def make_tokenizer(chat=False):
     vocabulary = {word: number for number, word in enumerate(["<unk>", *WORDS])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>")
+    template = CHAT_TEMPLATE if chat else None
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, unk_token="<unk>", chat_template=template
+    )
 
 
 def make_text(words=1200):
@@ -48,9 +55,21 @@ def make_text(words=1200):
     return "".join(" ".join(line) + "\n" for line in lines)
 
 
-def save_model(folder, model, **options):
+def calibration_windows(
+    tokenizer, text, count, length, model_class=transformers.LlamaForCausalLM, **settings
+):
+    """Those that a Llama with a long context would get."""
+    from nmsparse._models.corpus import Corpus
+    from nmsparse._models.store import Store
+
+    with torch.device("meta"):
+        model = model_class(transformers.LlamaConfig(num_hidden_layers=0, num_attention_heads=1, **settings))
+    return Corpus(model, tokenizer, text, count, length, False, 0).windows(None, Store(), None).calibration
+
+
+def save_model(folder, model, chat=False, **options):
     model.save_pretrained(folder, **options)
-    make_tokenizer().save_pretrained(folder)
+    make_tokenizer(chat).save_pretrained(folder)
     return folder
 
 

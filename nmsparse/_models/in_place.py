@@ -1,77 +1,100 @@
 """Pruning a loaded language model. PyTorch and transformers are imported by the call."""
 
-import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from .._checks import check_pattern
 from .._extras import needs_extra
-from .._selection import NameFilter, shape_obstacle
-from ..pruning.layer import choose_method, prune_with_mask
+from ..pruning.layer import Pruned, choose_method
+from .options import DISTILLING, SAMPLING, OnStep, check_steps, phase, weight_counter
+from .store import Store
 
 
 def prune_model(
     model: Any,
     tokenizer: Any,
-    text: str,
+    text: str | None,
     n: int,
     m: int,
     *,
     method: str = "sparsegpt",
     solver: str = "exact",
     transposable: bool = True,
+    self_calibration: bool = False,
+    distill: int = 0,
     windows: int | None = None,
     window_length: int | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     device: Any = None,
+    on_step: OnStep | None = None,
 ) -> dict[str, float]:
-    """Prune the linear layers in the blocks of a Hugging Face causal language model, in place.
+    """Prune the linear layers and experts in the blocks of a Hugging Face text model, in place.
 
-    Block by block, each layer goes through `prune_layer` with the Gram matrix of its inputs on
-    `text`. Returns, for each pruned weight, the squared error of the layer's output over its square.
+    The layers go through `prune_layer` in the order in which they run, and each makes up for the errors
+    that those before it cause on `text`. Returns, for each pruned weight, the squared error of the layer's
+    output over its square. The result's attribute ``left_dense`` has the reason for each matrix that was not
+    pruned, and ``by_magnitude`` has the weights that too few tokens reached.
 
     Parameters
     ----------
     method, solver, transposable
         As in `prune_layer`.
+    self_calibration
+        A causal model writes its own calibration text, or most of it. `text` may then be None.
+    distill
+        Steps of training the kept weights toward the dense model's predictions, after pruning.
     windows, window_length
-        Calibration reads the first `windows` times `window_length` tokens. By default the length is
-        256, and there are 32 windows, or ten tokens per hidden unit if that is more.
+        By default 128 windows of 256 tokens, or ten tokens per hidden unit if that is more. A shorter
+        text is used whole if it fills 32 windows and those ten tokens.
     include, exclude
         Globs on the weights' names, such as ``"mlp"`` or ``"layers.0"``.
     device
         Where each block is computed; by default the GPU if there is one. The model stays where it is.
+    on_step
+        Called as ``on_step(phase, done, total)``.
     """
     n, m = check_pattern(n, m)
-    method = choose_method(method, solver, "text", is_calibrated=True)
-    if not isinstance(text, str):
-        raise TypeError(f"text must be a str, got {type(text).__name__}; join documents with newlines")
+    method, distill = choose_method(method, solver, "text", is_calibrated=True), check_steps(distill)
+    if not isinstance(text, str) and not (text is None and self_calibration):
+        advice = "pass self_calibration=True" if text is None else "join documents with newlines"
+        raise TypeError(f"text must be a str, got {type(text).__name__}; {advice}")
     with needs_extra("llm", "prune_model"):
-        from .causal_lm import linear_layers, out_by_in, prune_blocks
-        from .runner import Runner, choose_device
-        from .windows import calibration_windows
+        from . import distillation
+        from .blockwise import prune_blocks
+        from .choice import choose
+        from .corpus import Corpus
+        from .holding import choose_device
+        from .job import TextWeights, rehearse, require_causal
+        from .pruner import Pruner
+        from .runner import Runner
 
-    layers = linear_layers(model)
-    names = NameFilter([name for name, _ in model.named_parameters()], include, exclude)
-    obstacles = {
-        name: shape_obstacle(out_by_in(layer, layer.weight).shape, m, transposable)
-        for name, layer in layers.items()
-        if not names.reason_to_skip(name)
-    }
-    uneven = ", ".join(f"{name} ({obstacle})" for name, obstacle in obstacles.items() if obstacle)
-    selected = {name for name, obstacle in obstacles.items() if not obstacle}
-    if not selected:
-        cause = next(filter(None, obstacles.values()), "see include and exclude")
-        raise ValueError(f"no layer is selected, of {len(obstacles)} chosen by name: {cause}")
-    if uneven:
-        warnings.warn(f"left dense: {uneven}", stacklevel=2)
-    tokens = calibration_windows(model.config, tokenizer, text, windows, window_length)
-    prune = partial(prune_with_mask, n=n, m=m, method=method, solver=solver, transposable=transposable)
-    errors = {}
-    for _, pruned in prune_blocks(Runner(model, choose_device(device)), tokens, selected, prune):
-        for name, layer in pruned.items():
-            layers[name].weight.detach().copy_(layer.weights)
-            errors[name] = layer.error
+    pruner, found = Pruner(n, m, method, solver, transposable), TextWeights(model, convolutions=False)
+    require_causal(model, self_calibration=self_calibration, distillation=distill)
+    weights, errors = choose(
+        model, found.weights, found.places, pruner, include, exclude, found.why_unfit, blocks_only=True
+    )
+    corpus = Corpus(model, tokenizer, text, windows, window_length, self_calibration, distill)
+    runner = Runner(model, choose_device(device))
+    outline = rehearse(runner, corpus, weights, pruner, distill)
+    tokens = corpus.windows(runner, Store(), phase(on_step, SAMPLING))
+
+    waiting: dict[str, Pruned] = {}  # the model stays dense for as long as it is the teacher
+    on_weight = weight_counter(on_step, len(weights))
+    for _, results in prune_blocks(
+        runner, outline, corpus.in_groups(tokens.calibration), weights, pruner, lambda _: {}, on_weight
+    ):
+        for name, result in results.items():
+            errors.record(name, result)
+            if distill:
+                waiting[name] = Pruned(result.weights.cpu(), result.mask.cpu())
+            else:
+                model.get_parameter(name).detach().copy_(result.weights)
+    if distill:
+        trained = distillation.distill(
+            runner, waiting, tokens.training, distill, Store(), phase(on_step, DISTILLING)
+        )
+        for name, weight in trained.items():
+            model.get_parameter(name).detach().copy_(weight)
+    errors.warn_of_magnitude()
     return errors

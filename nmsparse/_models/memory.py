@@ -1,30 +1,62 @@
 """Refusing work that cannot fit in memory, and saying so in one line if it runs out all the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
+WIDE = torch.float32.itemsize
+
+_MODEST_HOST_MEMORY = 3 << 29
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-@contextmanager
-def needing_memory(needed: int, device: torch.device, work: str, advice: str) -> Iterator[None]:
-    """Wrap `work`, which cannot do with fewer than `needed` more bytes on the device."""
-    need = f"{work} needs at least {needed / 1e9:.1f} GB of memory on {device}"
-    if needed > (free := free_memory(device)):
-        raise MemoryError(f"{need}, and {free / 1e9:.1f} GB is free; {advice}")
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # PyTorch has a class for this on a GPU only.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise MemoryError(
-                f"{need}, and the {free / 1e9:.1f} GB that was free ran out; {advice}"
-            ) from None
-        raise
+class Need(NamedTuple):
+    """Some `work` cannot do with fewer than `floor` more bytes on the device."""
+
+    work: str
+    floor: int
+    device: torch.device
+    advice: str
+
+    def require(self) -> None:
+        if self.floor > (free := free_memory(self.device)):
+            raise self._error(f"{free / 1e9:.1f} GB is free")
+
+    @contextmanager
+    def met(self) -> Iterator[None]:
+        """Wrap the work."""
+        self.require()
+        free = free_memory(self.device)
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise self._error(f"the {free / 1e9:.1f} GB that was free ran out") from None
+            raise
+
+    def _error(self, supply: str) -> MemoryError:
+        need = f"{self.work} needs at least {self.floor / 1e9:.1f} GB of memory on {self.device}"
+        return MemoryError(f"{need}, and {supply}; {self.advice}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch has a class for this on a GPU only."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def wide_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """What float32 copies of the distinct ones would take."""
+    return WIDE * sum(tensor.numel() for tensor in {id(tensor): tensor for tensor in tensors}.values())
+
+
+def spare_memory(device: torch.device, needed: int) -> int:
+    """What work that needs this much may spend on not computing things twice. No result depends on it."""
+    half = free_memory(device) // 2
+    return max(0, (half if device.type == "cuda" else min(half, _MODEST_HOST_MEMORY)) - needed)
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,101 +1,169 @@
 """Advancing many windows through one block before the next, which the model's own forward cannot do."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from .runner import Runner
+from .holding import holding
+from .memory import is_out_of_memory
+from .runner import Refusal, Runner
+from .stages import Stop
+from .streams import agree
+from .structure import Stack
 
-_TOLERANCE = 1e-4  # of the largest value: the same operations run, though a GPU may add in another order
+Outline = dict[str, tuple[bool, ...] | None]
+"""For each block that runs: which items of its output are not None, or None if that is a lone tensor."""
 
 
-class _Recorded(Exception):
-    """Ends a forward pass at the last block, before the head's large product."""
+@dataclass(frozen=True)
+class _Item:
+    """Stands for an item of a block's output that is not computed yet. The hidden state has no block."""
+
+    block: str | None
+    place: int = 0
+
+
+_HIDDEN = _Item(None)
+
+
+@dataclass
+class _Batch:
+    """Each block's arguments by place or keyword, the items that they await, and each stack's output."""
+
+    tokens: torch.Tensor
+    arguments: dict[str, dict[int | str, Any]] = field(default_factory=dict)
+    items: dict[_Item, Any] = field(default_factory=dict)
+    finished: dict[str, Any] = field(default_factory=dict)
 
 
 class Replay:
-    """The hidden states of some windows of tokens, and what the model passes to each block beside them."""
+    """Some windows of tokens, stopped before a block, and what the model passes to the blocks to come."""
 
-    def __init__(self, runner: Runner, windows: torch.Tensor, output_lengths: dict[str, int]) -> None:
-        """`output_lengths` has the length of the tuple that each block returns, or 0 for a lone tensor."""
-        self._runner, self._output_lengths = runner, output_lengths
-        self._hidden: list[torch.Tensor] = []
-        self._arguments: dict[str, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {
-            name: [] for name in runner.blocks
+    def __init__(self, runner: Runner, groups: Sequence[torch.Tensor], outline: Outline) -> None:
+        """The windows of a group have one length."""
+        self._runner, self._outline = runner, outline
+        self._batches = [_Batch(tokens) for windows in groups for tokens in runner.batches(windows)]
+        self._stack: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def enter(self, stack: Stack) -> None:
+        """Run the model up to this stack's first block, inside `Runner.outside`."""
+        self._stack = [name for name in stack if name in self._outline]
+        for batch in self._batches:
+            with suppress(Stop):
+                self._runner.forward(batch.tokens, partial(self._record, batch))
+
+    def run(self, name: str, number: int) -> Any:
+        """Call the next block, whose tensors the model must hold, on one batch."""
+        if name not in self._outline:
+            return None
+        batch = self._batches[number]
+        # A copy, because some blocks add to their input in place.
+        items = batch.items | {_HIDDEN: batch.items[_HIDDEN].clone()}
+        given: dict[Any, Any] = {
+            k: items[v] if isinstance(v, _Item) else v for k, v in batch.arguments[name].items()
         }
-        for tokens in runner.batches(windows):
-            with suppress(_Recorded):
-                runner.forward(tokens, self._record)
+        args = [given.pop(key) for key in list(given) if isinstance(key, int)]
+        return self._runner.blocks[name](*args, **given)
 
-    def outputs(self, name: str) -> Iterator[torch.Tensor]:
-        """Run the named block, whose tensors the model must hold, on each batch."""
-        for hidden, (args, kwargs) in zip(self._hidden, self._arguments[name], strict=True):
-            with torch.no_grad():
-                # A copy, because some blocks add to their input in place.
-                output = self._runner.blocks[name](hidden.clone(), *args, **kwargs)
-            yield _hidden_in(output)
+    def advance(self, name: str, number: int, output: Any) -> None:
+        """Move one batch past the block that gave this output."""
+        if name not in self._outline:
+            return
+        batch = self._batches[number]
+        del batch.arguments[name]
+        if self._outline[name]:
+            batch.items |= {_Item(name, place): item for place, item in enumerate(output)}
+        awaited = {v for each in batch.arguments.values() for v in each.values() if isinstance(v, _Item)}
+        batch.items = {key: batch.items[key] for key in awaited & batch.items.keys()}
+        batch.items[_HIDDEN] = _hidden_in(output)
+        if name == self._stack[-1]:
+            batch.finished |= dict.fromkeys(self._stack, output)
 
-    def advance(self, name: str) -> None:
-        for number, hidden in enumerate(self.outputs(name)):
-            self._hidden[number] = hidden
-
-    def _record(
-        self, name: str, _: Callable[..., Any], hidden: torch.Tensor, /, *args: Any, **kw: Any
-    ) -> Any:
+    def _record(self, batch: _Batch, name: str, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Note the first block's input and every block's arguments, without running the blocks."""
-        first, last = next(iter(self._arguments)), next(reversed(self._arguments))
-        if name == first:
-            self._hidden.append(hidden)
-        elif not torch.allclose(hidden, self._hidden[-1], rtol=0, atol=0, equal_nan=True):
+        if name in batch.finished:
+            return batch.finished[name]
+        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        key = next(key for key, value in arguments.items() if torch.is_tensor(value))
+        hidden, batch.arguments[name] = arguments[key], arguments | {key: _HIDDEN}
+        if name == self._stack[0]:
+            batch.items = {_HIDDEN: hidden.clone()}
+        elif hidden.shape != (first := batch.items[_HIDDEN]).shape or not hidden.allclose(first, 0, 0, True):
             raise self._runner.refusal("changes the hidden state between its blocks")
-        self._arguments[name].append((args, kw))
-        if name == last:
-            raise _Recorded
-        length = self._output_lengths[name]
-        return (hidden, *[None] * (length - 1)) if length else hidden
+        if name == self._stack[-1]:
+            raise Stop  # before the head's large product
+        if (present := self._outline[name]) is None:
+            return hidden
+        return hidden, *(_Item(name, place) if present[place] else None for place in range(1, len(present)))
 
 
-def start_replay(runner: Runner, windows: torch.Tensor) -> Replay:
-    """A replay of the windows, once one of the first window has matched the model's own forward."""
-    with runner.holding(runner.load(None)):
-        expected, output_lengths = _own_outputs(runner, windows[:1])
-        trial = Replay(runner, windows[:1], output_lengths)
-        for name in runner.blocks:
-            with runner.holding(runner.load(name)):
-                # Twice, as calibration does: a block may change the arguments that it is given.
-                (found,) = trial.outputs(name)
-                trial.advance(name)
-            if not _agree(found, expected.pop(name)):
-                raise runner.refusal(f"gives {name} more than the hidden state of the block before it")
-        return Replay(runner, windows, output_lengths)
+def check_replay(runner: Runner, window: torch.Tensor) -> Outline:
+    """Replay one window, and compare each block's output with that in the model's own forward."""
+    with runner.outside():
+        with _blaming(lambda fault: Refusal(f"{type(runner.model).__name__} fails on text alone ({fault})")):
+            expected, outline = _own_outputs(runner, window)
+        trial = Replay(runner, [window], outline)
+        for stack in runner.stacks:
+            with _blaming(lambda fault: runner.refusal(f"computes between its blocks ({fault})")):
+                trial.enter(stack)
+            for name in (name for name in stack if name in outline):
+                habit = f"gives {name} more than the outputs of the blocks before it"
+                with (
+                    holding(runner.model, runner.load_wide(name)),
+                    _blaming(partial(_refusal, runner, habit)),
+                ):
+                    # Twice, as calibration does: a block may change the arguments that it is given.
+                    trial.run(name, 0)
+                    output = trial.run(name, 0)
+                if not agree(_hidden_in(output), expected.pop(name)):
+                    raise runner.refusal(habit)
+                trial.advance(name, 0, output)
+    return outline
 
 
-def _own_outputs(runner: Runner, window: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
-    """What each block returns in the model's own forward: the hidden state, and the tuple's length."""
-    hidden, lengths = {}, {}
+def _own_outputs(runner: Runner, window: torch.Tensor) -> tuple[dict[str, torch.Tensor], Outline]:
+    """What each block returns in the model's own forward: the hidden state, and the output's outline."""
+    hidden: dict[str, torch.Tensor] = {}
+    outline: Outline = {}
 
     def watch(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if name in hidden:
             raise runner.refusal("runs its blocks more than once")
-        if not args or not isinstance(args[0], torch.Tensor):
-            raise runner.refusal("does not pass the hidden state to its blocks as their first argument")
         output = runner.run_block(name, forward, *args, **kwargs)
+        if not torch.is_tensor(output) and not isinstance(output, tuple | list):
+            raise runner.refusal(f"has blocks that return a {type(output).__name__}")
         hidden[name] = _hidden_in(output).to("cpu", copy=True)
-        lengths[name] = 0 if isinstance(output, torch.Tensor) else len(output)
+        outline[name] = None if torch.is_tensor(output) else tuple(item is not None for item in output)
         return output
 
-    runner.forward(runner.batches(window)[0], watch)
-    if list(hidden) != list(runner.blocks):
-        raise runner.refusal("does not run all its blocks in order")
-    return hidden, lengths
+    runner.forward(window, watch)
+    runs_each_stack = all(stack.keys() & hidden.keys() for stack in runner.stacks)
+    if not runs_each_stack or list(hidden) != [name for name in runner.blocks if name in hidden]:
+        raise runner.refusal("does not call its blocks in order")
+    return hidden, outline
+
+
+@contextmanager
+def _blaming(refusal: Callable[[str], Refusal]) -> Iterator[None]:
+    """Whatever the model's own code raises, as a refusal."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Refusal | OSError) or is_out_of_memory(error):
+            raise
+        raise refusal(f"{type(error).__name__}: {error}") from error
+
+
+def _refusal(runner: Runner, habit: str, fault: str) -> Refusal:
+    return runner.refusal(f"{habit} ({fault})")
 
 
 def _hidden_in(output: Any) -> torch.Tensor:
-    return output if isinstance(output, torch.Tensor) else output[0]
-
-
-def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    margin = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
-    return found.shape == expected.shape and torch.allclose(found.cpu(), expected, 0, margin, equal_nan=True)
+    return output if torch.is_tensor(output) else output[0]

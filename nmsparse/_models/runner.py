@@ -1,6 +1,5 @@
-"""Running a Hugging Face causal language model in float32, with one block on the device at a time."""
+"""Running a Hugging Face text model in float32, with one block on the device at a time."""
 
-import itertools
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,50 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._arrays import cuda_problem
-
-State = dict[str, torch.Tensor]
-"""Tensors by their names in the whole model."""
+from .deferred import Deferred
+from .holding import State, evaluating, holding, named_tensors, standing_in, widen, widen_all
+from .structure import find_stacks, is_causal
 
 StandIn = Callable[..., Any]
 """Called in place of a block's forward, with the block's name and that forward before its arguments."""
 
 _BATCH_TOKENS = 2048
-
-
-def choose_device(device: Any) -> torch.device:
-    """The named device, or the GPU if there is one."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be cpu, cuda or cuda:INDEX, got {device!r}")
-    if chosen.type == "cuda":
-        if (chosen.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"device is {device!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
-        if problem := cuda_problem():
-            raise ValueError(f"{problem}; or choose the device 'cpu'")
-    return chosen
-
-
-def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The decoder's blocks by name: the items of the list that holds the most weights."""
-    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-    if not lists or getattr(getattr(model, "config", None), "is_encoder_decoder", True):
-        raise ValueError(
-            f"{type(model).__name__} is not a Hugging Face causal language model with a list of blocks"
-        )
-    name = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
-    return {f"{name}.{number}": block for number, block in enumerate(lists[name])}
-
-
-def named_tensors(model: nn.Module) -> State:
-    """Every parameter and buffer; a shared one under each of its names."""
-    every = {"remove_duplicate": False}
-    return dict(itertools.chain(model.named_parameters(**every), model.named_buffers(**every)))
 
 
 class Runner:
@@ -66,99 +29,108 @@ class Runner:
         self, model: nn.Module, device: torch.device, read: Callable[[Collection[str]], State] | None = None
     ) -> None:
         self.model, self.device, self._read = model, device, read
-        self.blocks = find_blocks(model)
+        self.stacks = find_stacks(model)
+        self.blocks = {name: block for stack in self.stacks for name, block in stack.items()}
         self.parts: dict[str | None, State] = {part: {} for part in [None, *self.blocks]}
-        depth = next(iter(self.blocks)).count(".") + 1
         for name, tensor in named_tensors(model).items():
-            block = ".".join(name.split(".")[:depth])
-            self.parts[block if block in self.blocks else None][name] = tensor
-
-    def load(self, part: str | None) -> State:
-        """The part's tensors, each in its own dtype."""
-        tensors = {name: tensor.detach() for name, tensor in self.parts[part].items()}
-        if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:
-            if self._read is None:
+            if tensor.is_meta and read is None:
                 raise ValueError(
-                    f"{absent[0]} is offloaded; load the model on the CPU, and one block at a time "
-                    "moves to the GPU"
+                    f"{name} is offloaded; load the model on the CPU, and each block will move to the GPU"
                 )
-            tensors |= self._read(absent)
-        return tensors
+            self.parts[block_of(name, self.blocks)][name] = tensor
+
+    @property
+    def in_blocks(self) -> State:
+        """The model's own tensors of all the blocks."""
+        return {name: tensor for block in self.blocks for name, tensor in self.parts[block].items()}
+
+    def load(self, part: str | None, names: Collection[str] | None = None) -> State:
+        """The part's tensors, or some of them, each in its own dtype."""
+        tensors = {name: t for name, t in self.parts[part].items() if names is None or name in names}
+        first_names = {id(tensor): name for name, tensor in reversed(tensors.items()) if tensor.is_meta}
+        read = self._read(first_names.values()) if self._read else {}
+        return {name: read[first_names[id(t)]] if t.is_meta else t for name, t in tensors.items()}
+
+    def load_wide(self, part: str | None) -> State:
+        return widen_all(self.load(part), self.device)
 
     @contextmanager
-    def holding(self, tensors: State) -> Iterator[None]:
-        """Give the model these tensors for the duration: on the device, and float32 unless integers."""
-        copies: dict[tuple[Any, ...], torch.Tensor] = {}  # a head that is tied to the embedding is held once
-        originals = []
-        try:
-            for name, tensor in tensors.items():
-                key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-                if key not in copies:
-                    copies[key] = tensor.to(
-                        self.device, torch.float32 if tensor.is_floating_point() else None
-                    )
-                parent, _, leaf = name.rpartition(".")
-                owner = self.model.get_submodule(parent)
-                slots = owner._parameters if leaf in owner._parameters else owner._buffers
-                originals.append((slots, leaf, slots[leaf]))
-                slots[leaf] = copies[key]
-            yield
-        finally:
-            for slots, leaf, original in reversed(originals):
-                slots[leaf] = original
+    def outside(self, *, wide: bool = False) -> Iterator[None]:
+        """The model is ready for `forward`. With `wide`, no matrix is widened twice, which takes memory."""
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """No dropout for the duration."""
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        try:
+        def read(name: str) -> torch.Tensor:
+            tensor = self.load(None, [name])[name].detach()
+            return widen(tensor, self.device) if wide else tensor
+
+        own = self.parts[None]
+        matrices = {name: t for name, t in own.items() if t.ndim > 1 and isinstance(t, nn.Parameter)}
+        deferred = {
+            id(tensor): Deferred(partial(read, name), tensor, self.device)
+            for name, tensor in matrices.items()
+            if tensor.is_floating_point()
+        }
+        tensors = {name: deferred[id(tensor)] for name, tensor in own.items() if id(tensor) in deferred}
+        tensors |= widen_all(self.load(None, own.keys() - tensors.keys()), self.device)
+        with evaluating(self.model, self.device), holding(self.model, tensors):
             yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+
+    def load_blocks(self) -> State:
+        """Every block's tensors, widened, for work that passes through them too often to read them."""
+        return {name: tensor for block in self.blocks for name, tensor in self.load_wide(block).items()}
 
     def batches(self, windows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The windows on the device, a few at a time."""
-        require_known_tokens(windows, self.model)
-        return windows.to(self.device).split(max(1, _BATCH_TOKENS // windows.shape[1]))
+        """The windows, a few at a time."""
+        return windows.split(max(1, _BATCH_TOKENS // windows.shape[1]))
+
+    def call(self, tokens: torch.Tensor) -> Any:
+        """The model's own forward, on whatever it holds. A decoder reads its encoder's text too."""
+        require_known_tokens(tokens, self.model)
+        inputs: dict[str, Any] = {"input_ids": tokens.to(self.device)}
+        config = self.model.config
+        if config.is_encoder_decoder:
+            starts = (getattr(config, f"{kind}_token_id", None) for kind in ("decoder_start", "bos", "pad"))
+            start = next((token for token in starts if token is not None), 0)
+            inputs["decoder_input_ids"] = nn.functional.pad(inputs["input_ids"], (1, -1), value=start)
+        if config.is_encoder_decoder or is_causal(self.model):
+            inputs["use_cache"] = False
+        return self.model(**inputs, return_dict=True)
 
     def forward(self, tokens: torch.Tensor, stand_in: StandIn | None = None) -> Any:
-        """The model's own forward, while it holds the tensors outside its blocks.
-
-        Without `stand_in`, each block is loaded for its call and freed after it.
-        """
-        own = {block: (name, vars(block).get("forward")) for name, block in self.blocks.items()}
-        stored = {name: t for block in self.blocks for name, t in self.parts[block].items() if t.is_meta}
+        """`call`, inside `outside`. Without `stand_in`, each block is loaded for its call alone."""
+        stored = {name: tensor for name, tensor in self.in_blocks.items() if tensor.is_meta}
         versions = {name: tensor._version for name, tensor in stored.items()}
-        try:
-            for block, (name, _) in own.items():
-                block.forward = partial(stand_in or self.run_block, name, block.forward)
-            with torch.no_grad():
-                output = self.model(input_ids=tokens, use_cache=False)
-        finally:
-            for block, (_, forward) in own.items():
-                del block.forward
-                if forward is not None:
-                    block.forward = forward
+        with standing_in(
+            {block: partial(stand_in or self.run_block, name) for name, block in self.blocks.items()}
+        ):
+            output = self.call(tokens)
         if changed := [name for name, tensor in stored.items() if tensor._version != versions[name]]:
             raise self.refusal(f"rewrites {changed[0]} as it runs")
         return output
 
     def run_block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.holding(self.load(name)):
+        with holding(self.model, self.load_wide(name)):
             return forward(*args, **kwargs)
 
-    def refusal(self, habit: str) -> ValueError:
-        return ValueError(f"{type(self.model).__name__} {habit}, so it cannot be run a block at a time")
+    def refusal(self, habit: str) -> "Refusal":
+        return Refusal(f"{type(self.model).__name__} {habit}, so it cannot be run a block at a time")
+
+
+class Refusal(ValueError):
+    """A model or a text that cannot be run, as opposed to whatever a model's own code may raise."""
+
+
+def block_of(name: str, blocks: Collection[str]) -> str | None:
+    """The block that holds the named tensor."""
+    while name and name not in blocks:
+        name = name.rpartition(".")[0]
+    return name or None
 
 
 def require_known_tokens(tokens: torch.Tensor, model: nn.Module) -> None:
-    """Refuse a token that the model's embedding or its head has no row for."""
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    sizes = [len(table.weight) for table in tables if isinstance(table, nn.Embedding | nn.Linear)]
-    if sizes and (largest := int(tokens.max())) >= (known := min(sizes)):
-        raise ValueError(
-            f"the tokenizer gave token {largest}, but the model knows only {known} tokens; "
+    """Refuse a token that the model's embedding has no row for."""
+    table = model.get_input_embeddings()
+    if isinstance(table, nn.Embedding) and (largest := int(tokens.max())) >= table.num_embeddings:
+        raise Refusal(
+            f"the tokenizer gave token {largest}, but the model knows only {table.num_embeddings} tokens; "
             "use the tokenizer that the model was trained with"
         )

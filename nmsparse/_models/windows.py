@@ -4,60 +4,60 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._checks import check_integer
 
-MAX_TOKENS = 1 << 24
-
 Text = str | Iterable[str]
 """A text, whole or as documents that are read only as far as they are needed."""
 
-_CALIBRATION_LENGTH = 256
-_FEWEST_WINDOWS = 32
-# A Gram matrix needs a few tokens per input, and the widest layer has about four inputs per hidden unit.
-_TOKENS_PER_HIDDEN_UNIT = 10
 _EVALUATION_WINDOWS, _EVALUATION_LENGTH = 24, 512
 _PIECE_CHARACTERS, _CONTEXT_CHARACTERS = 1 << 16, 64
 _WORD_END = re.compile(r"\w(?= \w)")
 
 
-def calibration_windows(
-    config: Any, tokenizer: Any, text: Text, count: int | None, length: int | None
-) -> torch.Tensor:
-    """The first `count` windows of `length` tokens; too little text is an error."""
-    length = _window_length(config, length, _CALIBRATION_LENGTH)
-    if count is None:
-        width = config.get_text_config().hidden_size
-        count = max(_FEWEST_WINDOWS, -(-_TOKENS_PER_HIDDEN_UNIT * width // length))
-    elif check_integer("windows", count) < 1:
-        raise ValueError(f"windows must be at least 1, got {count}")
-    needed = count * length
-    if needed > MAX_TOKENS:
-        raise ValueError(
-            f"{count:,} windows of {length} are {needed:,} tokens, but calibration takes at most "
-            f"{MAX_TOKENS:,}; ask for fewer windows"
-        )
-    tokens = _first_tokens(tokenizer, text, needed)
-    if len(tokens) < needed:
-        share = f" ({needed / len(tokens):,.1f} times as much)" if tokens else ""
-        raise ValueError(
-            f"the calibration text has {len(tokens):,} tokens, but {count} windows of {length} need "
-            f"{needed:,}{share}; give more text, or ask for fewer windows"
-        )
-    return torch.tensor(tokens).reshape(count, length)
+class Frame(NamedTuple):
+    """The special tokens that the tokenizer puts around a text, and that so belong around each window."""
+
+    opening: list[int]
+    closing: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any, length: int, *, is_closed: bool) -> "Frame":
+        """A model that goes on with a text is not told that it has ended."""
+        probe = tokenizer("a 0", return_special_tokens_mask=True)
+        tokens, is_special = probe["input_ids"], probe["special_tokens_mask"]
+        first = sum(itertools.takewhile(bool, is_special))
+        last = sum(itertools.takewhile(bool, reversed(is_special[first:]))) if is_closed else 0
+        return cls(tokens[:first], tokens[len(tokens) - last :]) if first + last < length else cls([], [])
+
+    def tokens_for(self, count: int, length: int) -> int:
+        """How many of a text's tokens, with its own opening, fill the windows."""
+        return len(self.opening) + count * (length - len(self.opening) - len(self.closing))
+
+    def cut(self, tokens: list[int], length: int) -> torch.Tensor:
+        """As many windows as the tokens fill."""
+        step = length - len(self.opening) - len(self.closing)
+        starts = range(len(self.opening), len(tokens) - step + 1, step)
+        windows = [self.opening + tokens[start : start + step] + self.closing for start in starts]
+        return torch.tensor(windows, dtype=torch.long).reshape(-1, length)
+
+    def recut(self, windows: torch.Tensor, length: int) -> torch.Tensor:
+        """The same text in windows of another length."""
+        text = windows[:, len(self.opening) : windows.shape[1] - len(self.closing)]
+        return self.cut(self.opening + text.flatten().tolist(), length)
 
 
 def evaluation_windows(config: Any, tokenizer: Any, text: Text) -> torch.Tensor:
     """The first 24 windows of 512 tokens, or as many as the text fills; a shorter text is one window."""
-    length = _window_length(config, None, _EVALUATION_LENGTH)
-    tokens = _first_tokens(tokenizer, text, _EVALUATION_WINDOWS * length)
+    length = window_length(config, None, _EVALUATION_LENGTH)
+    frame = Frame.of(tokenizer, length, is_closed=False)
+    tokens = list(itertools.islice(tokens_of(tokenizer, text), frame.tokens_for(_EVALUATION_WINDOWS, length)))
     if len(tokens) < 2:
         raise ValueError(f"the evaluation text has {len(tokens)} tokens, but perplexity needs at least 2")
-    length = min(length, len(tokens))
-    return torch.tensor(tokens[: len(tokens) // length * length]).reshape(-1, length)
+    return frame.cut(tokens, min(length, len(tokens)))
 
 
 def describe_windows(windows: torch.Tensor) -> dict[str, Any]:
@@ -66,8 +66,10 @@ def describe_windows(windows: torch.Tensor) -> dict[str, Any]:
     return {"windows": windows.shape[0], "window_length": windows.shape[1], "tokens_sha256": digest}
 
 
-def _window_length(config: Any, length: int | None, default: int) -> int:
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
+def window_length(config: Any, length: int | None, default: int) -> int:
+    """`length` or `default`, within the model's context."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    context = context if context > 0 else float("inf")
     if length is None:
         return int(min(default, context))
     if not 1 <= check_integer("window_length", length) <= context:
@@ -77,18 +79,13 @@ def _window_length(config: Any, length: int | None, default: int) -> int:
     return length
 
 
-def _first_tokens(tokenizer: Any, text: Text, count: int) -> list[int]:
-    return list(
-        itertools.islice(_tokens(tokenizer, _pieces([text] if isinstance(text, str) else text)), count)
-    )
-
-
-def _tokens(tokenizer: Any, pieces: Iterator[str]) -> Iterator[int]:
+def tokens_of(tokenizer: Any, text: Text) -> Iterator[int]:
     """The tokens of the whole text, made a piece at a time: a tokenizer takes 100 bytes a character."""
 
     def plain(piece: str) -> list[int]:
         return tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
 
+    pieces = _pieces([text] if isinstance(text, str) else text)
     previous = next(pieces)
     first = tokenizer(previous, return_special_tokens_mask=True, verbose=False)
     closing = sum(itertools.takewhile(bool, reversed(first["special_tokens_mask"])))

@@ -44,9 +44,9 @@ class Assembly:
         self._measures: Measures = {}
         self._checksums: dict[str, Any] = {}
 
-    def block_job(self, number: int, names: Iterable[str]) -> FileJob:
+    def block_job(self, number: int, names: Iterable[str], kind: str = "block") -> FileJob:
         """The job that stages these tensors, ahead of the shards."""
-        staged, receipt = self._target.staged(number, "block"), self._target.receipt(number, "block")
+        staged, receipt = self._target.staged(number, kind), self._target.receipt(number, kind)
         return self._job([self.tensors[name] for name in names], staged, receipt, None)
 
     def take_block(self, job: FileJob, receipt: Mapping[str, Any]) -> None:

@@ -1,130 +1,151 @@
-"""The files of a job that runs a model: `_models` reads its tensors from them, and its blocks are staged."""
+"""The files of a calibrated job: `_models` reads its tensors from them, and its blocks are staged."""
 
-import math
-from collections.abc import Mapping
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import _arrays
-from .._models.causal_lm import PrunedLayer, linear_layers, perplexity, prune_blocks
-from .._models.runner import choose_device, find_blocks, require_known_tokens
-from .._models.stored import StoredModel
+from .._models.blockwise import prune_blocks
+from .._models.corpus import Corpus, Windows
+from .._models.distillation import distill
+from .._models.holding import State, choose_device
+from .._models.job import rehearse, require_causal
+from .._models.measures import continuations, divergence
+from .._models.options import COMPARING, DISTILLING, SAMPLING, OnStep, phase, weight_counter
+from .._models.pruner import Pruner
+from .._models.runner import Runner
+from .._models.store import Arrays
+from .._models.structure import is_causal
 from .._models.text import read_documents
-from .._models.windows import calibration_windows, describe_windows, evaluation_windows
-from ..pruning.layer import Pruned, prune_with_mask
-from .assembly import Assembly, Progress, counter
-from .encoding import Tensor
-from .names import CONFIG
-from .plan import Selection
+from ..pruning.layer import Pruned
+from .assembly import Assembly
+from .destination import Destination
+from .match import Match
+from .model import open_model, reader
+from .report import finite
+from .saved import SavedArrays
 from .source import Checkpoint
-from .writer import FileJob, write_file
+from .writer import FileJob, Measures, write_file
 
 
 class Calibration:
-    """A model's structure and its calibration windows. No weight is read before `stage_blocks`."""
+    """A model's structure and its `corpus`. No weight is read before `stage`."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
-        text: Path,
+        text: Path | None,
         field: str | None,
         windows: int | None,
         window_length: int | None,
+        self_calibration: bool,
+        steps: int,
         device: str | None,
     ) -> None:
-        self._device, self._stored = choose_device(device), _open_model(checkpoint)
-        config, tokenizer = self._stored.config, self._stored.tokenizer
-        with closing(read_documents(text, tokenizer, field)) as documents:
-            self._windows = calibration_windows(config, tokenizer, documents, windows, window_length)
-        self._model_names: dict[str, str] = {}
-        self.settings = describe_windows(self._windows)
+        self._source, self._steps = checkpoint, steps
+        self._device, self._stored = choose_device(device), open_model(checkpoint)
+        model = self._stored.model
+        self.match = Match(checkpoint, self._stored)
+        require_causal(model, self_calibration=self_calibration, distillation=steps)
+        self._tokenizer = self._stored.load_tokenizer()
+        with closing(read_documents(text, self._tokenizer, field)) if text else nullcontext() as documents:
+            self.corpus = Corpus(
+                model, self._tokenizer, documents, windows, window_length, self_calibration, steps
+            )
 
-    def restrict(self, selection: Selection) -> None:
-        """Match the chosen tensors to the model's layers, and take the others out of the selection."""
-        layers: dict[str, str] = {}
-        for name in linear_layers(self._stored.model):
-            if name in self._stored.stored_names:  # a weight that blocks share is pruned in the first
-                layers.setdefault(self._stored.stored_names[name], name)
-        for name in list(selection.chosen):
-            if name in layers:
-                self._model_names[name] = layers[name]
-            elif name in self._stored.converted:
-                selection.skip(name, "rearranged by transformers on loading, so it cannot be calibrated")
-            else:
-                selection.skip(name, "not a linear layer in a block, so it cannot be calibrated")
-
-    def stage_blocks(
+    def stage(
         self,
         assembly: Assembly,
-        n: int,
-        m: int,
-        method: str,
-        solver: str,
-        transposable: bool,
-        progress: Progress | None,
-    ) -> None:
-        """Prune and stage each block that an interrupted run has not left whole."""
-        on_layer = counter(progress, len(self._model_names))
-        jobs: dict[str, FileJob] = {}
-        for number, block in enumerate(find_blocks(self._stored.model)):
-            names = [name for name, own in self._model_names.items() if own.startswith(f"{block}.")]
-            job = assembly.block_job(number, names)
-            # A block was calibrated on those before it, so it counts only if they all do.
-            if names and not jobs and (receipt := job.sound_receipt(job.output)):
-                assembly.take_block(job, receipt)
-                for _ in names:
-                    on_layer()
-            elif names:
-                jobs[block] = job
-        if not jobs:
-            return
-        runner = self._stored.runner(partial(_read, assembly.tensors), self._device)
-        prune = partial(prune_with_mask, n=n, m=m, method=method, solver=solver, transposable=transposable)
-        pending = {self._model_names[name] for name in assembly.to_prune}
-        for block, layers in prune_blocks(runner, self._windows, pending, prune, on_layer):
-            assembly.take_block(jobs[block], write_file(jobs[block], partial(self._result, layers)))
-
-    def _result(self, layers: Mapping[str, PrunedLayer], tensor: Tensor) -> tuple[Pruned, dict[str, float]]:
-        layer = layers[self._model_names[tensor.name]]
-        with _arrays.borrow(weights=layer.weights.cpu(), mask=layer.mask.cpu()) as call:
-            return Pruned(*map(np.ascontiguousarray, call.arrays)), {"reconstruction_error": layer.error}
-
-
-class Evaluation:
-    """Perplexity on the first windows of a text file. Made early, so that bad input fails early."""
-
-    def __init__(self, source: Checkpoint, text: Path, field: str | None, device: str | None) -> None:
-        self._source, self._device, self._stored = source, choose_device(device), _open_model(source)
-        with closing(read_documents(text, self._stored.tokenizer, field)) as documents:
-            self._windows = evaluation_windows(self._stored.config, self._stored.tokenizer, documents)
-        require_known_tokens(self._windows, self._stored.model)
-
-    def compare(self, pruned: Checkpoint) -> dict[str, Any]:
-        """The report's entry, from the two models' tensors as they are on disk."""
-        entry = describe_windows(self._windows)
-        for when, tensors in (("before", self._source.tensors), ("after", pruned.tensors)):
-            runner = self._stored.runner(partial(_read, tensors), self._device)
-            value = perplexity(runner, self._windows)
-            entry[when] = value if math.isfinite(value) else None
-        return entry
-
-
-def _read(tensors: Mapping[str, Tensor], name: str) -> np.ndarray:
-    return tensors[name].read()
-
-
-def _open_model(checkpoint: Checkpoint) -> StoredModel:
-    folder = checkpoint.path
-    if not checkpoint.has_config:
-        raise ValueError(
-            f"running a model needs a folder with {CONFIG} and a tokenizer, which {folder} is not"
+        target: Destination,
+        settings: tuple[int, int, str, str, bool],
+        on_step: OnStep,
+    ) -> dict[str, Any]:
+        """Do what an interrupted run has left undone, up to the shards. Returns the report's new fields."""
+        pruner, store, weights = Pruner(*settings), SavedArrays(target), self.match.weights
+        dense = self._stored.runner(reader(self._source.tensors), self._device)
+        pruned = self._stored.runner(reader(assembly.tensors), self._device)
+        outline = rehearse(dense, self.corpus, weights, pruner, self._steps)
+        windows = self.corpus.windows(dense, store, phase(on_step, SAMPLING))
+        jobs, distilled_jobs = (
+            {block: assembly.block_job(number, names, kind) for number, block, names in self.match.blocks()}
+            for kind in ("block", "distilled")
         )
-    checkpoint.require_no_adapter("run as it is")
-    checkpoint.require_unquantised()
-    return StoredModel(
-        folder, checkpoint.config, {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-    )
+        measures = self._resume(assembly, jobs, store)
+        on_tensor = weight_counter(on_step, len(assembly.to_prune) + len(measures), measures)
+
+        def is_staged(name: str) -> bool:
+            return any(stored in measures for stored in self.match.stored_names(name))
+
+        def pruned_already(names: Collection[str]) -> State:
+            return self._stored.load(reader(assembly.tensors), list(filter(is_staged, names)))
+
+        def on_weight(name: str) -> None:
+            for stored in self.match.stored_names(name):
+                on_tensor(stored)
+
+        left = {name: weight for name, weight in weights.items() if not is_staged(name)}
+        for block, results in prune_blocks(
+            dense,
+            outline,
+            self.corpus.in_groups(windows.calibration),
+            left,
+            pruner,
+            pruned_already,
+            on_weight,
+        ):
+            if self._steps:  # a dense file does not tell a kept zero from a pruned weight
+                masks = {name: np.packbits(result.mask.cpu().numpy()) for name, result in results.items()}
+                store.save(jobs[block].output.name, masks)
+            measures |= self.match.rate(block, results)
+            _write(assembly, jobs[block], self.match.as_stored(block, results), measures)
+            del results  # before the next block is read
+        if self._steps:
+            start = {
+                name: each
+                for block, job in jobs.items()
+                for name, each in self._staged(pruned, block, store.load(job.output.name) or {})
+            }
+            trained = distill(dense, start, windows.training, self._steps, store, phase(on_step, DISTILLING))
+            final = {name: Pruned(weight, start[name].mask) for name, weight in trained.items()}
+            for block, job in distilled_jobs.items():
+                _write(assembly, job, self.match.as_stored(block, final), measures)
+        return self._compare(dense, pruned, windows, phase(on_step, COMPARING))
+
+    def _resume(self, assembly: Assembly, jobs: Mapping[str, FileJob], store: SavedArrays) -> Measures:
+        """Take the finished blocks up to the first gap: each was calibrated on those before it."""
+        measures: Measures = {}
+        for job in jobs.values():
+            receipt = job.sound_receipt(job.output)
+            if not receipt or (self._steps and store.load(job.output.name) is None):
+                break
+            assembly.take_block(job, receipt)
+            for name, fields in receipt["measures"].items():  # the writer counts the zeros anew
+                measures[name] = {key: value for key, value in fields.items() if key != "zeros"}
+        return measures
+
+    def _staged(self, pruned: Runner, block: str, masks: Arrays) -> Iterator[tuple[str, Pruned]]:
+        for name, weight in pruned.load(block, self.match.names_in(block)).items():
+            mask = np.unpackbits(masks[name], count=weight.numel()).view(bool).reshape(weight.shape)
+            yield name, Pruned(weight, _arrays.from_host(mask))
+
+    def _compare(
+        self, dense: Runner, pruned: Runner, windows: Windows, on_step: Callable[[int, int], None]
+    ) -> dict[str, Any]:
+        fields: dict[str, Any] = {"divergence": None}
+        on_step(0, 2)
+        if len(held_out := windows.held_out):
+            moved = {key: finite(value) for key, value in divergence(dense, pruned, held_out).items()}
+            fields["divergence"] = moved | {"windows": len(held_out), "window_length": held_out.shape[1]}
+        on_step(1, 2)
+        if is_causal(dense.model):
+            window = (held_out if len(held_out) else windows.calibration)[0]
+            fields["continuation"] = continuations(dense, pruned, self._tokenizer, window)
+        on_step(2, 2)
+        return fields
+
+
+def _write(assembly: Assembly, job: FileJob, stored: Mapping[str, Pruned], measures: Measures) -> None:
+    assembly.take_block(job, write_file(job, lambda tensor: (stored[tensor.name], measures[tensor.name])))

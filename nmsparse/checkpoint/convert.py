@@ -14,7 +14,7 @@ from .report import Report
 from .source import Checkpoint, open_checkpoint
 
 # These describe the pruning, which a conversion does not repeat.
-_CARRIED_FIELDS = ("transformers_consulted", "earlier_runs", "perplexity")
+_CARRIED_FIELDS = ("transformers_consulted", "earlier_runs", "perplexity", "divergence", "continuation")
 
 
 def pack_checkpoint(

@@ -5,6 +5,8 @@ Until then everything lives in a work folder under names that no loader looks fo
     job.json         the job's fingerprint
     0.shard          each finished shard, and beside it 0.shard.receipt
     0.block          each calibrated block's tensors, with a receipt, until the shards are made from them
+    0.distilled      the same after distillation
+    0.NAME.npz       the model's own windows, and the masks and state of a distillation
     0.side           each copied side file
     replaced/        what `force` pushed aside; deleted only when the job succeeds
 """

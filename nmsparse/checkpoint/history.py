@@ -11,7 +11,7 @@ from .report import Report, read_report
 from .source import Checkpoint
 from .writer import Measures
 
-_RATINGS = ("retained_magnitude", "reconstruction_error", "earlier_run")
+_RATINGS = ("retained_magnitude", "reconstruction_error", "by_magnitude", "earlier_run")
 
 Pattern = tuple[int, int]
 

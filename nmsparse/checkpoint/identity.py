@@ -36,7 +36,10 @@ def fingerprint(source: Checkpoint, sparse: Mapping[str, Sparsity], settings: Ma
 def finished_report(
     source: Checkpoint, target: Destination, job: str, settings: Mapping[str, Any]
 ) -> Report | None:
-    """The report of this job if it was finished at `target`, after verifying what it wrote."""
+    """The report of this job if it was finished at `target`, after verifying what it wrote.
+
+    `settings` are those that the first release would have had for it.
+    """
     found = target.finished_job()
     if found is None or (found != job and not _is_first_release_job(source, target, settings)):
         return None

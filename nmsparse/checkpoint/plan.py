@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._selection import OUTPUT_HEAD, NameFilter, is_expert, shape_obstacle, stored_transposed
+from .._selection import OUTPUT_HEAD, NameFilter, shape_obstacle, stored_transposed
 from .._stored import PackedTensor, bitmap_key
 from ..masks import is_transposable
 from .encoding import Tensor
+from .model import places_in
 from .source import Checkpoint
 
 MATRIX, STACK, CONVOLUTION = "matrix", "stack", "convolution"
@@ -62,10 +63,14 @@ class Sparsity(NamedTuple):
 
 @dataclass
 class Selection:
-    """The pattern of each chosen tensor, and the reason for leaving each other one."""
+    """The pattern of each chosen tensor, and the reason for leaving each other one.
+
+    With `knows_structure`, the model as transformers builds it had a say, and not only names and shapes.
+    """
 
     chosen: dict[str, Sparsity]
     skipped: dict[str, str]
+    knows_structure: bool = False
 
     def skip(self, name: str, reason: str) -> None:
         del self.chosen[name]
@@ -89,13 +94,14 @@ def select(
     exclude: Sequence[str],
     convolutions: bool,
 ) -> Selection:
-    names, transposed = NameFilter(checkpoint.tensors, include, exclude), transposed_in(checkpoint)
-    selection = Selection({}, {})
+    places = places_in(checkpoint)
+    names, transposed = NameFilter(checkpoint.tensors, include, exclude, places), transposed_in(checkpoint)
+    selection = Selection({}, {}, knows_structure=places is not None)
     for name, tensor in checkpoint.tensors.items():
         blocks_only = checkpoint.has_config and len(tensor.shape) == 2
         reason = _storage_obstacle(tensor) or names.reason_to_skip(name, blocks_only=blocks_only)
         if not reason:
-            sparsity = Sparsity(_layout_of(tensor), n, m, transposable, name in transposed)
+            sparsity = Sparsity(_layout_of(tensor, names), n, m, transposable, name in transposed)
             is_unasked = sparsity.layout == CONVOLUTION and not convolutions
             reason = "a convolution (see --convolutions)" if is_unasked else sparsity.obstacle(tensor.shape)
         if reason:
@@ -147,12 +153,14 @@ def _not_a_layer(checkpoint: Checkpoint, names: NameFilter, name: str) -> str | 
     return role or (None if name.endswith(".weight") else "not a linear layer's weight")
 
 
-def _layout_of(tensor: Tensor) -> str:
+def _layout_of(tensor: Tensor, names: NameFilter) -> str:
     if len(tensor.shape) == 2:
         return MATRIX
     if len(tensor.shape) > 3 or "conv" in tensor.name.lower():
         return CONVOLUTION
-    return STACK if is_expert(tensor.name) or tensor.shape[-1] > _LONGEST_UNNAMED_KERNEL else CONVOLUTION
+    return (
+        STACK if names.is_expert(tensor.name) or tensor.shape[-1] > _LONGEST_UNNAMED_KERNEL else CONVOLUTION
+    )
 
 
 def _storage_obstacle(tensor: Tensor) -> str | None:

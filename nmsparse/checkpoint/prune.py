@@ -9,9 +9,10 @@ from typing import Any
 
 from .._checks import check_pattern
 from .._extras import needs_extra
+from .._models.options import PRUNING, OnStep, check_steps, phase
 from .._selection import as_globs
 from ..pruning.layer import choose_method
-from .assembly import Assembly
+from .assembly import Assembly, Progress
 from .destination import Destination
 from .files import write_json
 from .history import read_history
@@ -32,6 +33,8 @@ def prune_checkpoint(
     transposable: bool = True,
     packed: bool = False,
     calibration: str | os.PathLike[str] | None = None,
+    self_calibration: bool = False,
+    distill: int = 0,
     evaluation: str | os.PathLike[str] | None = None,
     text_field: str | None = None,
     windows: int | None = None,
@@ -45,6 +48,7 @@ def prune_checkpoint(
     dry_run: bool = False,
     executor: Executor | None = None,
     progress: Callable[[int, int], None] | None = None,
+    on_step: OnStep | None = None,
 ) -> dict[str, Any]:
     """Write a copy of a safetensors checkpoint with transposable N:M weights, and return its report.
 
@@ -54,16 +58,20 @@ def prune_checkpoint(
     reports what would be pruned. `packed` stores only the kept weights and a bitmap of their places.
     Without `transposable`, the masks are ordinary ones along each layer's inputs.
 
-    Pruning is by magnitude, a tensor at a time, unless `calibration` names a text file: then
-    `method`, `windows`, `window_length` and `device` are those of `nmsparse.prune_model`.
+    Pruning is by magnitude, a tensor at a time, unless `calibration` names a text file or
+    `self_calibration` is set: then `method`, `distill`, `windows`, `window_length` and `device` are those of
+    `nmsparse.prune_model`, and the report also says how far the model's predictions have moved.
     `evaluation` names a text file on which perplexity is measured before and after.
     If those files hold records, `text_field` names the one field to read.
     `include` and `exclude` are globs on tensor names. Magnitude pruning submits one job per shard
-    to `executor`, whose workers must see both paths. `progress(done, total)` counts tensors.
+    to `executor`, whose workers must see both paths. `progress(done, total)` counts tensors, and
+    `on_step(phase, done, total)` follows every phase of the job.
     """
     n, m = check_pattern(n, m)
-    method = choose_method(method, solver, "calibration text", is_calibrated=calibration is not None)
-    _check_options(method, calibration, executor, windows, window_length)
+    is_calibrated, distill = calibration is not None or self_calibration, check_steps(distill)
+    method = choose_method(method, solver, "calibration text", is_calibrated=is_calibrated)
+    _check_options(method, is_calibrated, executor, windows, window_length, distill)
+    on_step = _both(progress, on_step)
     if text_field is not None and calibration is None and evaluation is None:
         raise ValueError("a text field needs calibration or evaluation text to read it from")
     checkpoint = open_checkpoint(source, revision)
@@ -76,21 +84,26 @@ def prune_checkpoint(
     settings |= {
         name: True for name, is_set in (("ordinary", not transposable), ("packed", packed)) if is_set
     }
+    settings |= {"distill": distill} if distill else {}
 
-    calibrator = None
-    if calibration is not None and selection.chosen:
+    calibrator, first_release_settings = None, settings
+    if is_calibrated and selection.chosen:
         with needs_extra("llm", "calibration"):
             from .calibrated import Calibration
-        calibrator = Calibration(checkpoint, Path(calibration), text_field, windows, window_length, device)
-        calibrator.restrict(selection)
-        settings["calibration"] = calibrator.settings
+        text = None if calibration is None else Path(calibration)
+        calibrator = Calibration(
+            checkpoint, text, text_field, windows, window_length, self_calibration, distill, device
+        )
+        calibrator.match.restrict(selection)
+        first_release_settings = settings | {"calibration": calibrator.corpus.first_release_settings}
+        settings["calibration"] = calibrator.corpus.settings
     _check_adapter(checkpoint)
     job: dict[str, Any] = {
         "job": fingerprint(checkpoint, selection.chosen, settings),
         "source": os.fspath(source),
         **({"revision": revision} if revision else {}),
         "settings": settings,
-        "transformers_consulted": calibrator is not None,
+        "transformers_consulted": calibrator is not None or selection.knows_structure,
     }
     if dry_run:
         to_pack = selection.chosen if packed else ()
@@ -102,10 +115,10 @@ def prune_checkpoint(
     evaluator = None
     if evaluation is not None:
         with needs_extra("llm", "perplexity"):
-            from .calibrated import Evaluation
+            from .evaluation import Evaluation
         evaluator = Evaluation(checkpoint, Path(evaluation), text_field, device)
 
-    report = None if force else finished_report(checkpoint, target, job["job"], settings)
+    report = None if force else finished_report(checkpoint, target, job["job"], first_release_settings)
     if report is None:
         with target.claim(job["job"], force=force):
             history = read_history(checkpoint)
@@ -120,8 +133,8 @@ def prune_checkpoint(
                 solver=solver,
             )
             if calibrator is not None:
-                calibrator.stage_blocks(assembly, n, m, method, solver, transposable, progress)
-            assembly.write_shards(executor, None if calibrator else progress)
+                job |= calibrator.stage(assembly, target, (n, m, method, solver, transposable), on_step)
+            assembly.write_shards(executor, None if calibrator else phase(on_step, PRUNING))
             runs, ratings = history.as_earlier_runs(earlier)
             report = assembly.publish(
                 job | ({"earlier_runs": runs} if earlier else {}), selection.skipped, ratings
@@ -132,18 +145,31 @@ def prune_checkpoint(
     return report
 
 
+def _both(progress: Progress | None, on_step: OnStep | None) -> OnStep:
+    def report(name: str, done: int, total: int) -> None:
+        if progress and name == PRUNING and done:
+            progress(done, total)
+        if on_step:
+            on_step(name, done, total)
+
+    return report
+
+
 def _check_options(
     method: str,
-    calibration: object,
+    is_calibrated: bool,
     executor: Executor | None,
     windows: int | None,
     window_length: int | None,
+    distill: int,
 ) -> None:
-    if calibration is None and (windows, window_length) != (None, None):
+    if distill and not is_calibrated:
+        raise ValueError("distillation needs calibration text or self-calibration to train on")
+    if not is_calibrated and (windows, window_length) != (None, None):
         raise ValueError("the number and length of calibration windows need calibration text")
-    if calibration is not None and method == "magnitude":
+    if is_calibrated and method == "magnitude":
         raise ValueError("magnitude pruning uses no calibration text; drop the text or choose another method")
-    if calibration is not None and executor is not None:
+    if is_calibrated and executor is not None:
         raise ValueError(
             "calibrated pruning goes block by block on one machine; it takes no executor or scheduler"
         )

@@ -1,5 +1,6 @@
 """The JSON report saved with a pruned checkpoint. docs/formats.md describes the format."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,11 @@ def make_report(
         "skipped": others,
         "left_out_files": list(source.left_out),
     }
+
+
+def finite(measure: float) -> float | None:
+    """As JSON can hold it."""
+    return measure if math.isfinite(measure) else None
 
 
 def read_report(path: Path) -> Report:

@@ -19,7 +19,7 @@ from .shards import make_header, open_shard
 Measures = dict[str, dict[str, Any]]
 """For each sparse tensor, the report's fields that rate it."""
 
-Pruner = Callable[[Tensor], tuple[Pruned, dict[str, float]]]
+Pruner = Callable[[Tensor], tuple[Pruned, dict[str, Any]]]
 
 _SUM_VALUES = 1 << 16  # stays in cache once widened
 

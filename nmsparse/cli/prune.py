@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from .._extras import needs_extra
 from ..checkpoint import prune_checkpoint
@@ -12,8 +13,9 @@ from ..checkpoint.source import open_checkpoint
 from ..masks import SOLVERS
 from ..pruning.layer import METHODS
 from .options import add_destination, add_pattern, add_selection, add_source, selection_in
-from .progress import progress_bar
+from .progress import progress_bars
 from .summary import show_plan, show_summary
+from .terminal import complain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,17 +31,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="prune shards on a Dask cluster that sees SRC and DST")
 
     add = parser.add_argument_group(
-        "causal language models", "TEXT is plain text, JSON, JSON Lines, CSV, TSV or Parquet."
+        "text models", "TEXT is plain text, JSON, JSON Lines, CSV, TSV or Parquet."
     ).add_argument
     add("--calibration", type=Path, metavar="TEXT", help="keep each layer's output on this text")
+    add("--self-calibration", action="store_true", help="the model writes its own text, or adds to TEXT")
+    add(
+        "--distill",
+        type=int,
+        default=0,
+        metavar="STEPS",
+        help="then train the kept weights toward the dense model",
+    )
     add(
         "--method",
         choices=METHODS,
         type=str.lower,
-        help="default: sparsegpt with --calibration, else magnitude",
+        help="default: sparsegpt with calibration, else magnitude",
     )
     add(
-        "--windows", type=int, metavar="COUNT", help="of calibration text (default: 32, more for wide models)"
+        "--windows",
+        type=int,
+        metavar="COUNT",
+        help="of calibration text (default: 128, more for wide models)",
     )
     add("--window-length", type=int, metavar="TOKENS", help="default: 256")
     add("--eval", type=Path, metavar="TEXT", help="print the perplexity on this text before and after")
@@ -52,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         with needs_extra("plot", "--plot"):
             from . import plot
         plot.check_target(args.plot, open_checkpoint(args.source, args.revision))
-    with _cluster(args.scheduler) as executor, progress_bar("Pruning") as progress:
+    with _cluster(args.scheduler) as executor, progress_bars() as on_step:
         report = prune_checkpoint(
             args.source,
             args.destination,
@@ -63,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
             packed=args.packed,
             revision=args.revision,
             calibration=args.calibration,
+            self_calibration=args.self_calibration,
+            distill=args.distill,
             evaluation=args.eval,
             text_field=args.text_field,
             windows=args.windows,
@@ -71,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
             force=args.force,
             dry_run=args.dry_run,
             executor=executor,
-            progress=progress,
+            on_step=on_step,
             **selection_in(args),
         )
     if args.dry_run:
@@ -80,9 +95,22 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("no tensor is selected; see the reasons above, and --include")
         return 0
     show_summary(report, args.destination)
+    _warn_of_ruin(report, args.destination)
     if args.plot:
         plot.draw(report, open_checkpoint(args.destination), args.plot)
     return 0
+
+
+def _warn_of_ruin(report: dict[str, Any], destination: str) -> None:
+    settings = report["settings"]
+    if settings["method"] == "magnitude" and settings["n"] < settings["m"]:
+        config = open_checkpoint(destination).config
+        if "vocab_size" in config or "text_config" in config:
+            complain(
+                "warning",
+                "pruning by magnitude ruins a language model; for one that still works, add "
+                "--self-calibration if it writes text, or else --calibration TEXT",
+            )
 
 
 @contextmanager

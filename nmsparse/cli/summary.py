@@ -36,7 +36,11 @@ def show_plan(report: dict[str, Any]) -> None:
 
 def show_summary(report: dict[str, Any], destination: str) -> None:
     entries, measure = pruned_now(report), measure_of(report)
-    say(f"Pruned {len(entries)} tensors to {headline(report)}")
+    steps = report["settings"].get("distill")
+    say(
+        f"Pruned {len(entries)} tensors to {headline(report)}"
+        + f", and distilled for {steps} steps" * bool(steps)
+    )
     worst = (max if measure == "reconstruction_error" else min)(entries, key=lambda entry: entry[measure])
     mean = statistics.fmean(entry[measure] for entry in entries)
     rows = [
@@ -49,6 +53,7 @@ def show_summary(report: dict[str, Any], destination: str) -> None:
         )
         tokens = result["windows"] * result["window_length"]
         rows.append(("perplexity", f"{before} before, {after} after, on {tokens:,} tokens"))
+    rows += _losses_in(report)
     if earlier := len(report["pruned"]) - len(entries):
         rows.append(("pruned before", f"{earlier} more tensors"))
     reasons = Counter(entry["reason"] for entry in report["skipped"])
@@ -63,6 +68,34 @@ def show_conversion(report: dict[str, Any], destination: str) -> None:
     _show_storage(report, [], destination)
 
 
+def _losses_in(report: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    if moved := report.get("divergence"):
+        where = f"from the dense model, on {moved['windows'] * moved['window_length']:,} held-out tokens"
+        for key, label, form in ("kl", "KL divergence", "{:.3f}"), ("output_error", "output error", "{:.1%}"):
+            if key in moved:
+                rows.append(
+                    (label, f"{'not finite' if moved[key] is None else form.format(moved[key])} {where}")
+                )
+    elif "divergence" in report:
+        rows.append(("KL divergence", "not measured: the text leaves no window to hold out"))
+    rows += [(label, repr(text)) for label, text in report.get("continuation", {}).items()]
+    return rows + _grouped(pruned_now(report), "by_magnitude", "by magnitude")
+
+
+def _grouped(entries: list[dict[str, Any]], field: str, label: str) -> list[tuple[str, str]]:
+    """A row for each reason that the entries give in this field."""
+    groups: dict[str, list[str]] = {}
+    for entry in entries:
+        if field in entry:
+            groups.setdefault(entry[field], []).append(entry["name"])
+    rows = []
+    for reason, names in groups.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more in the report" if names[_NAMES_SHOWN:] else ""
+        rows.append((label, f"{len(names)}: {reason} ({', '.join(names[:_NAMES_SHOWN])}{more})"))
+    return rows
+
+
 def _form_of(entry: dict[str, Any]) -> str:
     if "dense_because" in entry:
         return f"{entry['layout']}, stored dense: {entry['dense_because']}"
@@ -70,13 +103,7 @@ def _form_of(entry: dict[str, Any]) -> str:
 
 
 def _show_storage(report: dict[str, Any], rows: list[tuple[str, str]], destination: str) -> None:
-    dense: dict[str, list[str]] = {}
-    for entry in report["pruned"]:
-        if "dense_because" in entry:
-            dense.setdefault(entry["dense_because"], []).append(entry["name"])
-    for reason, names in dense.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more in the report" if names[_NAMES_SHOWN:] else ""
-        rows.append(("stored dense", f"{len(names)}: {reason} ({', '.join(names[:_NAMES_SHOWN])}{more})"))
+    rows += _grouped(report["pruned"], "dense_because", "stored dense")
     if sizes := report.get("bytes"):
         before, after = sizes["source"], sizes["saved"]
         could_shrink = round(after / before, 2) == 1 and not report["settings"].get("packed")

@@ -1,6 +1,9 @@
 """PyTorch layers on nmsparse's kernels, and what a training loop needs for them."""
 
+from typing import TYPE_CHECKING
+
 from .._extras import needs_extra
+from .._lazy import on_request
 
 with needs_extra("torch", "nmsparse.torch"):
     from ._ks_linear import KSLinear, MonarchLinear
@@ -8,6 +11,9 @@ with needs_extra("torch", "nmsparse.torch"):
     from ._sparse_linear import TransposableSparseLinear
     from ._swap import SwapReport, swap_linear_layers
     from ._training import advance, parameter_groups, prune_gradually, warm_start
+
+if TYPE_CHECKING:
+    from .._models.any_module import prune_module
 
 __all__ = [
     "KSLinear",
@@ -18,6 +24,9 @@ __all__ = [
     "advance",
     "parameter_groups",
     "prune_gradually",
+    "prune_module",
     "swap_linear_layers",
     "warm_start",
 ]
+
+__getattr__, __dir__ = on_request(__name__, {".._models.any_module": ["prune_module"]})

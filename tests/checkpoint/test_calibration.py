@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import nmsparse as nm
-from nmsparse._models import memory
-from nmsparse.checkpoint import calibrated, prune_checkpoint, shards, unpack_checkpoint
+from nmsparse._models import distillation, memory, pruner
+from nmsparse.checkpoint import prune_checkpoint, shards, unpack_checkpoint
 from nmsparse.pruning.layer import prune_with_mask
 from tests.tiny_models import contents, make_model, make_text, make_tokenizer, save_model, stored_tensors
 
@@ -21,10 +21,8 @@ def prune(tmp_path):
     (tmp_path / "text.txt").write_text(make_text())
 
     def call(out="out", **options):
-        calibration = tmp_path / "text.txt"
-        return prune_checkpoint(
-            tmp_path / "in", tmp_path / out, 4, 8, calibration=calibration, device="cpu", **options
-        )
+        options = {"calibration": tmp_path / "text.txt", "device": "cpu"} | options
+        return prune_checkpoint(tmp_path / "in", tmp_path / out, 4, 8, **options)
 
     return call
 
@@ -74,19 +72,10 @@ def test_an_interrupted_job_resumes_at_its_last_finished_block(tmp_path, prune, 
     with pytest.raises(KeyboardInterrupt):
         prune(progress=interrupt, packed=packed)
     calls = []
-    monkeypatch.setattr(
-        calibrated, "prune_with_mask", lambda w, **o: calls.append(w) or prune_with_mask(w, **o)
-    )
+    monkeypatch.setattr(pruner, "prune_with_mask", lambda w, **o: calls.append(w) or prune_with_mask(w, **o))
     prune(packed=packed)
     assert len(calls) == 4  # the distinct inputs of one block
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
-
-
-def test_fused_experts_are_listed_as_not_calibrated(tmp_path, prune):
-    save_model(tmp_path / "in", make_model("mixtral", num_local_experts=2))
-    report = prune()
-    assert {entry["name"].split(".")[3] for entry in report["pruned"]} == {"self_attn"}
-    assert sum("cannot be calibrated" in entry["reason"] for entry in report["skipped"]) == 12
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma"])
@@ -115,10 +104,7 @@ def test_remote_code_is_never_run(tmp_path, prune):
         (lambda folder: edit_config(folder, n_inner=16), r"has .*c_fc.weight with the shape \(32, 128\)"),
         (lambda folder: (folder / "adapter_config.json").write_text("{}"), "merge the adapter first"),
         (lambda folder: edit_config(folder, quantization_config={}), "is quantised"),
-        (
-            lambda f: edit_config(f, model_type="bert", architectures=["BertModel"]),
-            "not a causal language model",
-        ),
+        (lambda folder: edit_config(folder, architectures=["Own"]), "'Own', which transformers cannot build"),
         (lambda folder: (folder.parent / "text.txt").write_text("w1 w2"), "has 2 tokens.* need 1,024"),
     ],
 )
@@ -145,6 +131,7 @@ def watch_reads(monkeypatch):
 
 def test_blocks_are_read_one_at_a_time_and_only_by_a_job_with_work_to_do(tmp_path, prune, monkeypatch):
     save_model(tmp_path / "in", make_model("llama", num_hidden_layers=4))
+    monkeypatch.setattr(memory, "_MODEST_HOST_MEMORY", 0)  # as it is beside a large model
     counts = watch_reads(monkeypatch)
     assert len(prune(dry_run=True)["pruned"]) == 28
     assert not counts
@@ -206,7 +193,7 @@ def test_a_model_that_rewrites_its_weights_as_it_runs_is_refused(tmp_path, prune
 
 def test_a_job_that_runs_out_of_memory_leaves_the_destination_free(tmp_path, prune, monkeypatch):
     save_model(tmp_path / "in", make_model("llama"))
-    monkeypatch.setattr(memory, "free_memory", lambda _: 100_000)
+    monkeypatch.setattr(memory, "free_memory", lambda _: 150_000)
     with pytest.raises(MemoryError, match="needs at least"):
         prune()
     assert not (tmp_path / "out").exists()
@@ -247,3 +234,110 @@ def test_a_named_field_gives_the_tokens_of_the_plain_text(tmp_path, prune):
     options = {"calibration": tmp_path / "a.csv", "text_field": "body", "dry_run": True}
     report = prune_checkpoint(tmp_path / "in", tmp_path / "out", 4, 8, **options)
     assert report["settings"] == prune(dry_run=True)["settings"]
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@torch.no_grad()
+def test_the_report_says_what_was_lost(tmp_path, prune):
+    save_model(tmp_path / "in", make_model("llama"))
+    report, tokenizer = prune(windows=8), make_tokenizer()
+    held_out = torch.tensor(tokenizer(make_text())["input_ids"][8 * 32 : 12 * 32]).reshape(4, 32)
+    models = {"before": load(tmp_path / "in"), "after": load(tmp_path / "out")}
+    before, after = (
+        torch.distributions.Categorical(logits=model(held_out).logits) for model in models.values()
+    )
+    kl = pytest.approx(float(torch.distributions.kl_divergence(before, after).mean()), rel=1e-3)
+    assert report["divergence"] == {"kl": kl, "windows": 4, "window_length": 32}
+    assert report["continuation"] == {"prompt": tokenizer.decode(held_out[0, :16])} | {
+        when: tokenizer.decode(
+            model.generate(held_out[:1, :16], max_new_tokens=16)[0, 16:], skip_special_tokens=True
+        )
+        for when, model in models.items()
+    }
+    assert prune("all", windows=37)["divergence"] is None
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("phase", "share"), [("Sampling", 0.9), ("Pruning", 0.9), ("Distilling", 0.5), ("Comparing", 0)]
+)
+def test_a_job_that_samples_and_distils_resumes_in_any_phase(tmp_path, prune, monkeypatch, phase, share):
+    def kill(name, done, total):
+        if name == phase and done >= share * total:
+            raise Killed
+
+    monkeypatch.setattr(distillation, "_SECONDS_BETWEEN_SAVES", 0)
+    save_model(tmp_path / "in", make_model("llama").bfloat16(), chat=True)
+    options = {"calibration": None, "self_calibration": True, "distill": 6, "windows": 8, "window_length": 16}
+    whole, resumed = [], []
+    prune("whole", on_step=lambda *step: whole.append(step), **options)
+    with pytest.raises(Killed):
+        prune(on_step=kill, **options)
+    assert not (tmp_path / "out/config.json").exists()
+    prune(on_step=lambda *step: resumed.append(step), **options)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert sum(step[0] == "Sampling" for step in resumed) < sum(step[0] == "Sampling" for step in whole)
+    first_steps = [done for name, done, _ in resumed if name == "Distilling"][:1]
+    assert first_steps == [{"Distilling": 3, "Comparing": 6}.get(phase, 0)]
+
+
+def test_distillation_keeps_the_masks_and_lowers_the_divergence(tmp_path, prune):
+    save_model(tmp_path / "in", make_model("llama"))
+    options = {"windows": 4, "method": "wanda", "packed": True}
+    plain, distilled = prune("plain", **options), prune(distill=40, **options)
+    assert distilled["divergence"]["kl"] < 0.97 * plain["divergence"]["kl"]
+    before, after = (stored_tensors(tmp_path / name) for name in ("plain", "out"))
+    assert {name for name in before if before[name] != after[name]} == {e["name"] for e in plain["pruned"]}
+
+    model = load(tmp_path / "in")
+    nm.prune_model(
+        model, make_tokenizer(), make_text(), 4, 8, windows=4, method="wanda", distill=40, device="cpu"
+    )
+    unpack_checkpoint(tmp_path / "out", tmp_path / "dense")
+    torch.testing.assert_close(load(tmp_path / "dense").state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "work"), [({"distill": 5}, "distillation"), ({"self_calibration": True}, "self-calibration")]
+)
+def test_what_needs_the_whole_model_is_refused_before_any_weight_is_read(
+    tmp_path, prune, monkeypatch, options, work
+):
+    save_model(tmp_path / "in", make_model("llama", num_hidden_layers=8))
+    monkeypatch.setattr(memory, "free_memory", lambda _: 200_000)
+    counts = watch_reads(monkeypatch)
+    with pytest.raises(MemoryError, match=f"^{work}, which holds the whole model, needs at least"):
+        prune(windows=2, **options)
+    assert not counts
+    assert not (tmp_path / "out").exists()
+    assert prune(windows=2)["pruned"]
+
+
+@pytest.mark.parametrize(
+    ("family", "auto_class", "measure", "count"),
+    [
+        ("bert", transformers.AutoModel, "output_error", 12),
+        ("t5", transformers.AutoModelForSeq2SeqLM, "kl", 32),
+    ],
+)
+def test_encoders_and_encoder_decoders_are_calibrated_from_text(
+    tmp_path, prune, family, auto_class, measure, count
+):
+    settings = {"d_ff": 48, "d_kv": 16, "num_decoder_layers": 2} if family == "t5" else {}
+    save_model(tmp_path / "in", make_model(family, auto_class, **settings))
+    calibrated, wanda = (
+        prune(method, method=method, window_length=32, windows=32) for method in ("sparsegpt", "wanda")
+    )
+    assert len(calibrated["pruned"]) == count
+    assert not any("by_magnitude" in entry for entry in calibrated["pruned"])
+    assert calibrated["divergence"][measure] < 0.8 * wanda["divergence"][measure]
+    assert "continuation" not in calibrated
+    for options in {"self_calibration": True}, {"distill": 1}, {"evaluation": tmp_path / "text.txt"}:
+        with pytest.raises(ValueError, match="needs a causal language model"):
+            prune(window_length=32, **options)

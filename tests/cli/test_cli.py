@@ -152,11 +152,12 @@ def test_a_dry_run_lists_each_tensor_and_writes_nothing(run, tmp_path):
         ("in out.safetensors", "must be one too"),
         ("in/model-0.safetensors in/config.json", "is a file"),
         ("in out --method alps", "needs calibration text"),
+        ("in out --distill 3", "distillation needs calibration text or self-calibration"),
         ("in out --windows 3", "need calibration text"),
         ("in out --method magnitude --calibration t.txt", "uses no calibration text"),
         ("in out --revision main", "a revision is for a hub name"),
         ("in out --include mpl", "'mpl' matches no tensor"),
-        ("in out --eval t.txt", "not a causal language model"),
+        ("in out --eval t.txt", "has the model type None, which transformers does not know"),
         ("in out --plot p.doc", "must end in"),
         ("in out --plot in/p.png", "inside the source"),
     ],
@@ -215,3 +216,24 @@ def test_a_missing_extra_is_named_and_magnitude_needs_only_cli(tmp_path, modules
     )
     assert result.returncode == (1 if extra else 0), result.stderr
     assert re.fullmatch(rf"error: .*nmsparse\[{extra}\].*\n" if extra else "", result.stderr)
+
+
+def test_the_summary_says_what_a_language_model_has_lost(run, tmp_path):
+    save_model(tmp_path / "lm", make_model("llama"), chat=True)
+    _, output = run("prune lm own --pattern 4:8 --self-calibration --windows 8 --distill 2")
+    report = json.loads((tmp_path / "own/nmsparse.json").read_text())
+    assert "distilled for 2 steps" in output
+    assert re.search(
+        rf"KL divergence +{report['divergence']['kl']:.3f} from the dense model, on 128 held-out", output
+    )
+    assert report["continuation"]["prompt"] == "What is the capital of France?"
+    assert all(
+        re.search(rf"{label} +{re.escape(repr(text))}", output)
+        for label, text in report["continuation"].items()
+    )
+    assert "warning" not in output
+    assert re.search(
+        "warning: .*magnitude ruins a language model.*--self-calibration",
+        run("prune lm out --pattern 4:8")[1],
+    )
+    assert "ruins" not in run("prune in other --pattern 4:8")[1]

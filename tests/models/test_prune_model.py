@@ -1,5 +1,8 @@
 import copy
+import math
 import resource
+from contextlib import ExitStack
+from functools import partial
 
 import peft
 import psutil
@@ -8,8 +11,11 @@ import torch
 import transformers
 
 import nmsparse as nm
-from nmsparse._models import causal_lm, in_place, memory
-from nmsparse._models.runner import Runner, find_blocks
+from nmsparse._models import blockwise, measures, memory, moments, pruner
+from nmsparse._models.runner import Runner
+from nmsparse._models.structure import find_stacks
+from nmsparse.pruning.layer import Pruned
+from nmsparse.torch.dense import dense_weight, is_dense
 from tests.tiny_models import kept_per_group, make_model, make_text, make_tokenizer
 
 TEXT, TOKENIZER = make_text(2600), make_tokenizer()
@@ -30,36 +36,112 @@ def prune(model, **options):
     )
 
 
-def prune_plainly(model, method):
-    """The definition: for each block in turn, run the whole model and prune on what each layer saw."""
-    errors, inputs = {}, {}
-    for prefix in find_blocks(model):
-        layers = {
-            name: layer for name, layer in causal_lm.linear_layers(model).items() if name.startswith(prefix)
-        }
-        for layer in layers.values():
-            layer.register_forward_pre_hook(
-                lambda layer, args: inputs.update({layer: args[0].flatten(0, -2)})
-            )
+def layers_in_order(model):
+    """The blocks' linear layers by their weights' names, in the order in which they run."""
+    order = {}
+    with ExitStack() as hooks:
+        for prefix, block in find_stacks(model)[0].items():
+            for name, layer in block.named_modules(prefix=prefix):
+                if is_dense(layer):
+                    note = partial(lambda name, layer, _: order.update({name: layer}), f"{name}.weight")
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
+        model(WINDOWS[:1])
+    return order
+
+
+def input_of(model, name):
+    seen = []
+    with model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         model(WINDOWS)
-        for name, layer in layers.items():
-            x, w = inputs[layer], layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-            pruned = nm.prune_layer(w, 4, 8, method=method, gram=x.T @ x)
-            errors[name] = float((x @ (w - pruned).T).square().sum() / (x @ w.T).square().sum())
-            w.copy_(pruned)
-    return errors
+    return seen[0].flatten(0, -2)
+
+
+def relative_error(z, w, pruned):
+    return float((z @ (w - pruned).T).square().sum() / (z @ w.T).square().sum())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_equals_pruning_with_whole_forward_passes(family, monkeypatch):
-    monkeypatch.setattr(causal_lm, "_STRIP_ROWS", 20)
+def test_wanda_equals_pruning_each_layer_after_a_whole_forward_pass(family, monkeypatch):
+    monkeypatch.setattr(moments, "_STRIP_ROWS", 20)
     model = make_model(family, **FAMILIES[family])
-    expected = copy.deepcopy(model).eval()
+    expected, errors = copy.deepcopy(model).eval(), {}
+    for name, layer in layers_in_order(expected).items():
+        z, w = input_of(expected, name.removesuffix(".weight")), dense_weight(layer)
+        pruned = nm.prune_layer(w, 4, 8, method="wanda", gram=z.T @ z)
+        errors[name] = relative_error(z, w, pruned)
+        w.copy_(pruned)
     # Wanda's weights are exact, and the errors depend on every entry of the Gram matrices.
-    assert prune(model, method="wanda") == pytest.approx(prune_plainly(expected, "wanda"), rel=1e-4)
+    assert prune(model, method="wanda") == pytest.approx(errors, rel=1e-4)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
     assert model.training
+
+
+def keep_alternate(w, **_):
+    """Unlike a real solver, it does not turn a difference in rounding into another mask."""
+    mask = (torch.arange(len(w))[:, None] + torch.arange(w.shape[1])) % 2 == 0
+    return Pruned(w * mask, mask)
+
+
+@pytest.mark.parametrize(
+    ("family", "residuals"),  # for a layer that adds to the residual stream, the norm that reads that stream
+    [
+        ("llama", {"self_attn.o_proj": "input_layernorm", "mlp.down_proj": "post_attention_layernorm"}),
+        ("gpt2", {"attn.c_proj": "ln_1", "mlp.c_proj": "ln_2"}),
+        ("gemma2", {}),  # a norm comes between
+    ],
+)
+@torch.no_grad()
+def test_each_layer_is_first_moved_toward_the_dense_model(family, residuals, monkeypatch):
+    monkeypatch.setattr(pruner, "prune_with_mask", keep_alternate)
+    model = make_model(family, **{"intermediate_size": 80} if family == "gemma2" else {}).eval()
+    dense, expected, errors = copy.deepcopy(model), copy.deepcopy(model), {}
+    for name, layer in layers_in_order(expected).items():
+        path, w = name.removesuffix(".weight"), dense_weight(layer)
+        x, z = input_of(dense, path), input_of(expected, path)
+        error = (x - z) @ w.T
+        for norm in (path.replace(adder, norm) for adder, norm in residuals.items() if path.endswith(adder)):
+            error += input_of(dense, norm) - input_of(expected, norm)
+        h = z.T @ z
+        pruned = keep_alternate(
+            w + error.T @ z @ (h + 0.01 * h.diagonal().mean() * torch.eye(len(h))).inverse()
+        ).weights
+        errors[name] = relative_error(z, w, pruned)
+        w.copy_(pruned)
+    assert prune(model) == pytest.approx(errors, rel=1e-3)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_an_encoder_decoder_is_not_moved_toward_the_dense_model(monkeypatch):
+    monkeypatch.setattr(pruner, "prune_with_mask", keep_alternate)
+    model = make_model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=32, d_kv=16, num_decoder_layers=1)
+    before = copy.deepcopy(model.state_dict())
+    errors = prune(model, windows=4)
+    assert len(errors) == 2 * 6 + 10
+    assert all(model.get_parameter(name).equal(keep_alternate(before[name]).weights) for name in errors)
+
+
+def test_settled_outputs_save_products_and_change_no_bit(monkeypatch):
+    def run(spare):
+        model, calls = make_model("llama"), []
+        model.model.layers[0].self_attn.q_proj.forward = partial(
+            lambda forward, x: calls.append(1) or forward(x), model.model.layers[0].self_attn.q_proj.forward
+        )
+        monkeypatch.setattr(blockwise, "spare_memory", lambda *_: spare)
+        prune(model)
+        return model.state_dict(), len(calls)
+
+    (lean, many), (roomy, few) = run(0), run(2**30)
+    torch.testing.assert_close(lean, roomy, atol=0, rtol=0)
+    assert few <= many - 2 * 2 * 3  # two streams of two batches skip it in three runs
+
+
+def test_wanda_keeps_every_digit_of_float64():
+    model = make_model("llama", num_hidden_layers=1).double()
+    weight = model.model.layers[0].mlp.up_proj.weight.detach().mul_(1 + 1e-12)
+    before = weight.clone()
+    prune(model, method="wanda")
+    assert weight.equal(before * (weight != 0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,7 +150,7 @@ def test_perplexity_equals_the_models_own_loss(family):
     model = make_model(family, **FAMILIES[family]).eval()
     logits = model(WINDOWS).logits[:, :-1]
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), WINDOWS[:, 1:].flatten())
-    assert causal_lm.perplexity(Runner(model, CPU), WINDOWS) == pytest.approx(float(loss.exp()), rel=1e-4)
+    assert measures.perplexity(Runner(model, CPU), WINDOWS) == pytest.approx(float(loss.exp()), rel=1e-4)
 
 
 @pytest.mark.gpu
@@ -84,7 +166,7 @@ def test_the_gpu_prunes_as_well_and_leaves_the_model_where_it_is(method):
 
 def test_layers_with_one_input_share_one_gram(monkeypatch):
     shapes = []
-    monkeypatch.setattr(in_place, "prune_with_mask", lambda w, **_: shapes.append(w.shape) or (w, w != 0))
+    monkeypatch.setattr(pruner, "prune_with_mask", lambda w, **_: shapes.append(w.shape) or keep_alternate(w))
     prune(make_model("llama", num_hidden_layers=1))
     assert shapes == [(32 + 16 + 16, 32), (32, 32), (48 + 48, 32), (32, 48)]
 
@@ -118,7 +200,7 @@ def test_uneven_layers_are_left_dense_with_a_warning():
 def test_a_layer_that_never_runs_is_pruned_with_a_warning():
     model = make_model("llama", num_hidden_layers=1)
     model.model.layers[0].spare = spare = torch.nn.Linear(8, 8)
-    with pytest.warns(UserWarning, match=r"never reached model\.layers\.0\.spare"):
+    with pytest.warns(UserWarning, match=r"by magnitude: model\.layers\.0\.spare.weight \(too few tokens"):
         prune(model)
     assert kept_per_group(spare.weight.detach(), 8) == ({4}, {4})
 
@@ -136,6 +218,7 @@ def test_a_model_that_works_between_its_blocks_is_refused():
     [
         ({"windows": 100}, "has 2,600 tokens, but 100 windows of 32 need 3,200"),
         ({"windows": 1_000_000}, "takes at most 16,777,216"),
+        ({"distill": -1}, "from 0 to 1,000,000 steps"),
         ({"windows": 0}, "at least 1"),
         ({"window_length": 33}, "context of 32"),
         ({"include": ["lm_head"]}, "no layer is selected"),
@@ -149,9 +232,22 @@ def test_bad_arguments(options, message):
         prune(make_model("llama"), **options)
 
 
-def test_an_encoder_decoder_is_refused():
-    with pytest.raises(ValueError, match="not a Hugging Face causal language model"):
-        prune(make_model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=32))
+def test_a_model_that_reads_no_text_is_sent_to_prune_module():
+    config = transformers.ViTConfig(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=1, intermediate_size=16
+    )
+    for model in transformers.ViTModel(config), torch.nn.Linear(8, 8):
+        with pytest.raises(ValueError, match=r"nmsparse\.torch\.prune_module"):
+            prune(model)
+
+
+def test_the_result_says_what_was_left_dense_and_why():
+    errors = prune(make_model("llama", num_hidden_layers=1), method="wanda", exclude="q_proj")
+    assert errors.left_dense == {
+        "model.embed_tokens.weight": "an embedding",
+        "model.layers.0.self_attn.q_proj.weight": "excluded",
+        "lm_head.weight": "an output head",
+    }
 
 
 def test_ordinary_masks_need_no_even_number_of_outputs():
@@ -184,7 +280,7 @@ def model_with_a_side_channel():
 
 @pytest.mark.parametrize(
     ("make", "habit"),
-    [(looped_model, "runs its blocks more than once"), (model_with_a_side_channel, "more than the hidden")],
+    [(looped_model, "runs its blocks more than once"), (model_with_a_side_channel, "more than the outputs")],
 )
 def test_a_replay_that_differs_from_the_models_own_forward_is_refused(make, habit):
     model = make()
@@ -202,7 +298,7 @@ def test_perplexity_needs_no_replay(make):
     model, windows = make(), WINDOWS[:4]
     logits = model(windows, use_cache=False).logits[:, :-1]
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
-    assert causal_lm.perplexity(Runner(model, CPU), windows) == pytest.approx(float(loss.exp()), rel=1e-4)
+    assert measures.perplexity(Runner(model, CPU), windows) == pytest.approx(float(loss.exp()), rel=1e-4)
 
 
 def test_a_tokenizer_larger_than_the_embedding_is_named():
@@ -229,3 +325,10 @@ def test_a_cap_on_the_address_space_counts_as_the_limit():
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     assert 2**27 < free <= 2**28 + 2**24
+
+
+def test_a_divergence_that_is_not_a_number_is_not_taken_for_zero():
+    dense, broken = make_model("llama"), make_model("llama")
+    broken.model.norm.weight.detach()[0] = torch.nan
+    assert measures.divergence(Runner(dense, CPU), Runner(dense, CPU), WINDOWS[:1]) == {"kl": 0}
+    assert math.isnan(measures.divergence(Runner(dense, CPU), Runner(broken, CPU), WINDOWS[:1])["kl"])

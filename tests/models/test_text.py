@@ -8,11 +8,9 @@ import json
 import pyarrow.parquet
 import pytest
 import tokenizers
-import transformers
 
 from nmsparse._models import text
-from nmsparse._models.windows import calibration_windows
-from tests.tiny_models import make_text, make_tokenizer
+from tests.tiny_models import calibration_windows, make_text, make_tokenizer
 
 SAMPLE = 'Café "naïve" 東京\u2028😀\n\n{braces}\nlast\n'
 
@@ -162,7 +160,7 @@ def test_a_bad_line_counts_only_if_the_text_before_it_is_too_short(tmp_path):
 
     def windows(count):
         documents = text.read_documents(tmp_path / "a.jsonl", make_tokenizer())
-        return calibration_windows(transformers.LlamaConfig(), make_tokenizer(), documents, count, 10)
+        return calibration_windows(make_tokenizer(), documents, count, 10)
 
     assert windows(10).flatten().tolist() == make_tokenizer()(make_text(100))["input_ids"]
     with pytest.raises(ValueError, match="line 2: expected JSON Lines"):

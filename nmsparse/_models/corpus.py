@@ -1,0 +1,205 @@
+"""Which windows a job calibrates on, holds out and distils on: of a text, of the model's own, or both."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._checks import check_integer
+from .runner import Runner, require_known_tokens
+from .sampling import SAMPLES_AT_ONCE, chat_opening, plain_openings, sample_batches
+from .store import Store
+from .structure import is_causal
+from .windows import Frame, Text, describe_windows, tokens_of, window_length
+
+MAX_TOKENS = 1 << 24
+WINDOWS_PER_STEP = 2
+
+_LENGTH = 256
+_WINDOWS, _FEWEST_WINDOWS, _HELD_OUT = 128, 32, 4
+# A Gram matrix needs a few tokens per input, and the widest layer has about four inputs per hidden unit.
+_TOKENS_PER_HIDDEN_UNIT = 10
+_SHORTENINGS = 1, 4, 8, 16
+_CHAT_SHARE = 0.75
+_TEXT_SHARE_WITHOUT_CHATS = 0.5
+
+
+class Windows(NamedTuple):
+    """`training` starts with the calibration windows."""
+
+    calibration: torch.Tensor
+    held_out: torch.Tensor
+    training: torch.Tensor
+
+
+class _Mix(NamedTuple):
+    """Windows of the text, and how many chats and plain texts the model adds to them."""
+
+    text: torch.Tensor
+    chats: int
+    plain: int
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + self.chats + self.plain
+
+
+class Corpus:
+    """Reads and checks the text at once. The model writes its share only in `windows`."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        text: Text | None,
+        count: int | None,
+        length: int | None,
+        self_calibration: bool,
+        steps: int,
+    ) -> None:
+        self._tokenizer, self.is_sampled = tokenizer, self_calibration
+        self._chat_opening = chat_opening(tokenizer) if self_calibration else []
+        # A long system prompt comes on top of the usual length.
+        extra = len(self._chat_opening) if 4 * len(self._chat_opening) > _LENGTH else 0
+        self.length = window_length(model.config, length, _LENGTH + extra)
+        self._frame = Frame.of(tokenizer, self.length, is_closed=not is_causal(model))
+        if (
+            self_calibration
+            and (taken := max(len(self._chat_opening), len(self._frame.opening) + 1)) >= self.length
+        ):
+            raise ValueError(
+                f"the model's opening takes {taken} tokens, so a window of {self.length} leaves none to write"
+            )
+        self._varies_lengths = not is_causal(model) and length is None and self.length == _LENGTH
+        self._fewest, wanted = self._counts(model.config, count)
+        sizes = [wanted, _HELD_OUT, max(0, min(steps * WINDOWS_PER_STEP, MAX_TOKENS // self.length) - wanted)]
+        if text is None:
+            self._tokens, shares = [], [0, 0, 0]
+        else:
+            shares = [self._text_share(size) for size in sizes]
+            self._tokens = self._read(text, shares)
+        windows = self._frame.cut(self._tokens, self.length)
+        if len(windows):
+            require_known_tokens(windows, model)
+        texts = windows.tensor_split(list(itertools.accumulate(shares[:-1])))
+        self._mixes = [self._mix(text, size) for text, size in zip(texts, sizes, strict=True)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a report says of the windows. The digests are of those that come from the text."""
+        own, *others = self._mixes
+        rest = describe_windows(torch.cat([mix.text for mix in others]))["tokens_sha256"]
+        settings = describe_windows(own.text) | {"windows": own.size, "other_tokens_sha256": rest}
+        return settings | ({"own_chats": own.chats, "own_texts": own.plain} if self.is_sampled else {})
+
+    @property
+    def first_release_settings(self) -> dict[str, Any] | None:
+        """`settings` as the first release had them: fewer windows, cut from the tokens as they come."""
+        needed = self._fewest * self.length
+        if self.is_sampled or len(self._tokens) < needed:
+            return None
+        return describe_windows(torch.tensor(self._tokens[:needed]).reshape(-1, self.length))
+
+    @property
+    def calibration_tokens(self) -> int:
+        return self._mixes[0].size * self.length
+
+    def probe(self) -> torch.Tensor:
+        """One window that is at hand before the model has written any."""
+        if len(self._mixes[0].text):
+            return self._mixes[0].text[:1]
+        return plain_openings(self._tokenizer, [], self.length, seed=0).T
+
+    def windows(self, runner: Runner, store: Store, on_step: Callable[[int, int], None]) -> Windows:
+        """The calibration and held-out windows are the same with or without distillation."""
+        own, held_out, more = self._mixes
+        counts = [own.chats + held_out.chats, own.plain + held_out.plain, more.chats, more.plain]
+        chats, plain, *further = self._sample(runner, store, counts, on_step)
+        calibration = torch.cat([own.text, chats[: own.chats], plain[: own.plain]])
+        return Windows(
+            calibration,
+            torch.cat([held_out.text, chats[own.chats :], plain[own.plain :]]),
+            torch.cat([calibration, more.text, *further]),
+        )
+
+    def in_groups(self, windows: torch.Tensor) -> list[torch.Tensor]:
+        """As calibration runs them. An encoder's input is often a sentence, so most are cut shorter."""
+        if not self._varies_lengths:
+            return [windows]
+        parts = windows.tensor_split(len(_SHORTENINGS))
+        return [
+            self._frame.recut(part, self.length // by)
+            for part, by in zip(parts, _SHORTENINGS, strict=True)
+            if len(part)
+        ]
+
+    def _counts(self, config: Any, count: int | None) -> tuple[int, int]:
+        """The fewest windows that will do, and how many are taken if there are more."""
+        if count is None:
+            width = getattr(config.get_text_config(), "hidden_size", 0)
+            fewest = max(_FEWEST_WINDOWS, -(-_TOKENS_PER_HIDDEN_UNIT * width // self.length))
+            count = max(fewest, min(_WINDOWS, MAX_TOKENS // self.length))
+        elif (fewest := check_integer("windows", count)) < 1:
+            raise ValueError(f"windows must be at least 1, got {count}")
+        if (needed := count * self.length) > MAX_TOKENS:
+            raise ValueError(
+                f"{count:,} windows of {self.length} are {needed:,} tokens, but calibration takes at most "
+                f"{MAX_TOKENS:,}; ask for fewer windows"
+            )
+        return fewest, count
+
+    def _text_share(self, size: int) -> int:
+        if not self.is_sampled:
+            return size
+        share = 1 - _CHAT_SHARE if self._chat_opening else _TEXT_SHARE_WITHOUT_CHATS
+        return max(int(size * share), min(size, 1))
+
+    def _read(self, text: Text, shares: list[int]) -> list[int]:
+        """Too little text is an error, and so is a fault in a file before there is enough."""
+        fewest = 1 if self.is_sampled else self._fewest
+        needed, tokens = self._frame.tokens_for(fewest, self.length), []
+        wanted = max(self._frame.tokens_for(sum(shares), self.length), fewest * self.length)
+        try:
+            for token in itertools.islice(tokens_of(self._tokenizer, text), wanted):
+                tokens.append(token)  # those before a fault are kept
+        except ValueError as fault:
+            if len(tokens) < needed:
+                raise
+            if len(tokens) < self._frame.tokens_for(shares[0] + shares[2], self.length):
+                warnings.warn(f"{fault}; using the {len(tokens):,} tokens before that", stacklevel=2)
+        if len(tokens) < needed:
+            share = f" ({needed / len(tokens):,.1f} times as much)" if tokens else ""
+            raise ValueError(
+                f"the calibration text has {len(tokens):,} tokens, but {fewest} windows of {self.length} "
+                f"need {needed:,}{share}; give more text, or ask for fewer windows"
+            )
+        return tokens
+
+    def _mix(self, text: torch.Tensor, size: int) -> _Mix:
+        if not self.is_sampled:
+            return _Mix(text[:size], 0, 0)
+        chats = min(size - len(text), round(size * _CHAT_SHARE)) if self._chat_opening else 0
+        return _Mix(text, chats, size - len(text) - chats)
+
+    def _sample(
+        self, runner: Runner, store: Store, counts: list[int], on_step: Callable[[int, int], None]
+    ) -> list[torch.Tensor]:
+        """Chats and plain texts in turn, so many of each."""
+        openings: dict[int, torch.Tensor] = {}
+        for kind, count in enumerate(counts):
+            if count:
+                whole = (
+                    plain_openings(self._tokenizer, self._frame.opening, count, kind)
+                    if kind % 2
+                    else torch.tensor([self._chat_opening] * count)
+                )
+                batches = whole.tensor_split(-(-count // SAMPLES_AT_ONCE))
+                openings |= {number * len(counts) + kind: batch for number, batch in enumerate(batches)}
+        samples = sample_batches(runner, openings, self.length, store, on_step)
+        nothing = torch.empty(0, self.length, dtype=torch.long)
+        return [
+            torch.cat([nothing, *(samples[seed] for seed in openings if seed % len(counts) == kind)])
+            for kind in range(len(counts))
+        ]

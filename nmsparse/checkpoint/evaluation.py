@@ -1,0 +1,36 @@
+"""The perplexity of a checkpoint before and after pruning."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from .._models.holding import choose_device
+from .._models.job import require_causal
+from .._models.measures import perplexity
+from .._models.runner import require_known_tokens
+from .._models.text import read_documents
+from .._models.windows import describe_windows, evaluation_windows
+from .model import open_model, reader
+from .report import finite
+from .source import Checkpoint
+
+
+class Evaluation:
+    """Perplexity on the first windows of a text file. Made early, so that bad input fails early."""
+
+    def __init__(self, source: Checkpoint, text: Path, field: str | None, device: str | None) -> None:
+        self._source, self._device, self._stored = source, choose_device(device), open_model(source)
+        require_causal(self._stored.model, perplexity=True)
+        tokenizer = self._stored.load_tokenizer()
+        with closing(read_documents(text, tokenizer, field)) as documents:
+            self._windows = evaluation_windows(self._stored.model.config, tokenizer, documents)
+        require_known_tokens(self._windows, self._stored.model)
+
+    def compare(self, pruned: Checkpoint) -> dict[str, Any]:
+        """The report's entry, from the two models' tensors as they are on disk."""
+        entry = describe_windows(self._windows)
+        for when, tensors in (("before", self._source.tensors), ("after", pruned.tensors)):
+            entry[when] = finite(
+                perplexity(self._stored.runner(reader(tensors), self._device), self._windows)
+            )
+        return entry
