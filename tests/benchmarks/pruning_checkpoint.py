@@ -1,7 +1,9 @@
-"""Time and memory of `nmsparse prune` by magnitude: the figures in docs/checkpoints.md.
+"""Time and memory of `nmsparse prune`: the figures in docs/checkpoints.md and docs/pruning.md.
 
-python -m tests.benchmarks.pruning_checkpoint time MODEL     beside start-up and a plain copy
+python -m tests.benchmarks.pruning_checkpoint time           beside start-up and a plain copy
 python -m tests.benchmarks.pruning_checkpoint memory         on a 3 GB checkpoint of random weights
+python -m tests.benchmarks.pruning_checkpoint calibrated [--blocks COUNT] [OPTIONS OF nmsparse prune]
+                                                             memory, on a random Llama of 6 GB
 """
 
 import argparse
@@ -65,16 +67,43 @@ def measure_memory(scratch):
     print(f"peak resident memory {peak / 1e6:.0f} MB")
 
 
+def measure_calibrated(scratch, blocks, options):
+    """The shapes of StableLM 3B. Every block has the same random weights, which saves making them."""
+    from tests import tiny_models
+
+    sizes = {"hidden_size": 2560, "intermediate_size": 6912, "vocab_size": 50304, "head_dim": 128}
+    sizes |= {"num_attention_heads": 20, "num_key_value_heads": 20, "max_position_embeddings": 4096}
+    model = tiny_models.make_model("llama", **sizes, num_hidden_layers=1, initializer_range=0.02).bfloat16()
+    source, text = scratch / "in", scratch / "text.txt"
+    model.config.num_hidden_layers = blocks
+    model.config.save_pretrained(source)
+    tiny_models.make_tokenizer().save_pretrained(source)
+    state = {name: w.float().numpy().astype(ml_dtypes.bfloat16) for name, w in model.state_dict().items()}
+    del model
+    save_file(
+        {name.replace(".0.", f".{number}."): w for number in range(blocks) for name, w in state.items()},
+        source / "model.safetensors",
+    )
+    text.write_text(tiny_models.make_text(40_000))
+    arguments = [*prune_command(source, scratch / "out"), "--calibration", text, "--packed", *options]
+    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, *arguments], cwd=ROOT))
+    print(f"{blocks} blocks, {os.path.getsize(source / 'model.safetensors') / 1e6:.0f} MB")
+    print(f"peak resident memory {peak / 1e6:.0f} MB")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["time", "memory"])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
-    args = parser.parse_args()
+    parser.add_argument("what", choices=["time", "memory", "calibrated"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--blocks", type=int, default=35)
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         if args.what == "time":
             measure_time(args.model, Path(scratch))
-        else:
+        elif args.what == "memory":
             measure_memory(Path(scratch))
+        else:
+            measure_calibrated(Path(scratch), args.blocks, options)
 
 
 if __name__ == "__main__":
