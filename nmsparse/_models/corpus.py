@@ -21,6 +21,8 @@ _LENGTH = 256
 _WINDOWS, _FEWEST_WINDOWS, _HELD_OUT = 128, 32, 4
 # A Gram matrix needs a few tokens per input, and the widest layer has about four inputs per hidden unit.
 _TOKENS_PER_HIDDEN_UNIT = 10
+# A text's first windows have few subjects, so by default they are drawn from this many times as many.
+_SPREAD = 8
 _SHORTENINGS = 1, 4, 8, 16
 _CHAT_SHARE = 0.75
 _TEXT_SHARE_WITHOUT_CHATS = 0.5
@@ -75,15 +77,16 @@ class Corpus:
         self._varies_lengths = not is_causal(model) and length is None and self.length == _LENGTH
         self._fewest, wanted = self._counts(model.config, count)
         sizes = [wanted, _HELD_OUT, max(0, min(steps * WINDOWS_PER_STEP, MAX_TOKENS // self.length) - wanted)]
-        if text is None:
-            self._tokens, shares = [], [0, 0, 0]
-        else:
-            shares = [self._text_share(size) for size in sizes]
-            self._tokens = self._read(text, shares)
+        shares = [0 if text is None else self._text_share(size) for size in sizes]
+        span = min(_SPREAD * (shares[0] + shares[1]), MAX_TOKENS // self.length) if count is None else 0
+        self._tokens = [] if text is None else self._read(text, shares, span)
         windows = self._frame.cut(self._tokens, self.length)
+        if len(windows) > shares[0]:
+            order = torch.randperm(min(span, len(windows)), generator=torch.Generator().manual_seed(0))
+            windows[: len(order)] = windows[order]
         if len(windows):
             require_known_tokens(windows, model)
-        texts = windows.tensor_split(list(itertools.accumulate(shares[:-1])))
+        texts = windows.tensor_split(list(itertools.accumulate(shares)))[:-1]
         self._mixes = [self._mix(text, size) for text, size in zip(texts, sizes, strict=True)]
 
     @property
@@ -156,18 +159,18 @@ class Corpus:
         share = 1 - _CHAT_SHARE if self._chat_opening else _TEXT_SHARE_WITHOUT_CHATS
         return max(int(size * share), min(size, 1))
 
-    def _read(self, text: Text, shares: list[int]) -> list[int]:
+    def _read(self, text: Text, shares: list[int], span: int) -> list[int]:
         """Too little text is an error, and so is a fault in a file before there is enough."""
         fewest = 1 if self.is_sampled else self._fewest
         needed, tokens = self._frame.tokens_for(fewest, self.length), []
-        wanted = max(self._frame.tokens_for(sum(shares), self.length), fewest * self.length)
+        wanted = max(self._frame.tokens_for(max(sum(shares), span), self.length), fewest * self.length)
         try:
             for token in itertools.islice(tokens_of(self._tokenizer, text), wanted):
                 tokens.append(token)  # those before a fault are kept
         except ValueError as fault:
             if len(tokens) < needed:
                 raise
-            if len(tokens) < self._frame.tokens_for(shares[0] + shares[2], self.length):
+            if len(tokens) < self._frame.tokens_for(max(shares[0] + shares[2], span), self.length):
                 warnings.warn(f"{fault}; using the {len(tokens):,} tokens before that", stacklevel=2)
         if len(tokens) < needed:
             share = f" ({needed / len(tokens):,.1f} times as much)" if tokens else ""

@@ -165,3 +165,10 @@ def test_a_bad_line_counts_only_if_the_text_before_it_is_too_short(tmp_path):
     assert windows(10).flatten().tolist() == make_tokenizer()(make_text(100))["input_ids"]
     with pytest.raises(ValueError, match="line 2: expected JSON Lines"):
         windows(11)
+
+
+def test_a_bad_line_that_narrows_the_draw_of_windows_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(as_json_lines([make_text(2000)]) + "oops\n" + as_json_lines(["w1"]))
+    documents = text.read_documents(tmp_path / "a.jsonl", make_tokenizer())
+    with pytest.warns(UserWarning, match="line 2: expected JSON Lines.* using the 2,000 tokens"):
+        assert len(calibration_windows(make_tokenizer(), documents, None, 10, hidden_size=16)) == 128

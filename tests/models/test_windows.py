@@ -25,6 +25,24 @@ def test_the_default_is_as_many_windows_as_the_text_fills_up_to_128(words, count
     assert calibration_windows(TOKENIZER, make_text(words), None, 8, hidden_size=16).shape == (count, 8)
 
 
+def test_default_windows_are_drawn_from_eight_times_as_many_with_or_without_distillation():
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(hidden_size=32, num_hidden_layers=0))
+    text = make_text(1200 * 8)
+    places = {
+        tuple(w): at for at, w in enumerate(torch.tensor(TOKENIZER(text)["input_ids"]).view(-1, 8).tolist())
+    }
+    plain, distilling = (
+        Corpus(model, TOKENIZER, text, None, 8, False, steps).windows(None, Store(), None)
+        for steps in (0, 590)
+    )
+    drawn = [places[tuple(window)] for window in plain.calibration.tolist()]
+    assert {at // 132 for at in drawn} == set(range(8))
+    assert distilling.calibration.equal(plain.calibration)
+    assert distilling.held_out.equal(plain.held_out)
+    assert len(torch.cat([distilling.training, distilling.held_out]).unique(dim=0)) == 2 * 590 + 4
+
+
 def test_every_window_has_the_tokenizers_special_tokens():
     tokenizer = marking_tokenizer()
     body = tokenizer(TEXT, add_special_tokens=False)["input_ids"]
