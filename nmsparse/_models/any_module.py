@@ -89,7 +89,6 @@ def prune_module(
             streams[0],
             streams[1],
             tensors.__getitem__,
-            toward_dense=pruner.moves_weights,
             leaves_unreached=True,
         )
         results = calibrator.run(

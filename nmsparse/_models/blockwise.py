@@ -20,7 +20,7 @@ def calibration_need(runner: Runner, tokens: int, weights: Mapping[str, Weight],
     width = getattr(runner.model.config.get_text_config(), "hidden_size", 0)
     block = max(wide_bytes(runner.parts[name].values()) for name in runner.blocks)
     solve = max(each.gram_values(copies=1 + 3 * pruner.moves_weights) for each in weights.values())
-    floor = ((1 + _goes_toward_dense(runner, pruner)) * tokens * width + solve) * WIDE + 2 * block
+    floor = ((1 + pruner.moves_weights) * tokens * width + solve) * WIDE + 2 * block
     return Need("calibration", floor, runner.device, "use fewer or shorter windows")
 
 
@@ -41,8 +41,7 @@ def prune_blocks(
     if not weights:
         return
     need, left = calibration_need(runner, sum(map(torch.numel, groups)), weights, pruner), dict(weights)
-    toward_dense = _goes_toward_dense(runner, pruner)
-    replays = [Replay(runner, groups, outline) for _ in range(1 + toward_dense)]
+    replays = [Replay(runner, groups, outline) for _ in range(1 + pruner.moves_weights)]
 
     def pass_block(block: str, own: Mapping[str, Weight]) -> dict[str, PrunedWeight]:
         dense = runner.load_wide(block)
@@ -57,7 +56,6 @@ def prune_blocks(
             streams[0],
             streams[1],
             lambda name: runner.load(block, [name])[name],
-            toward_dense=toward_dense,
         )
         results = calibrator.run(runner.model, allowance, on_weight) if own else {}
         for stream, replay in zip(streams, replays if left else (), strict=False):
@@ -81,8 +79,3 @@ def prune_blocks(
                 if not left:
                     return
                 del results  # before the next block is read
-
-
-def _goes_toward_dense(runner: Runner, pruner: Pruner) -> bool:
-    """In T5 the moves grow as large as the weights, and the result is worse than by magnitude."""
-    return pruner.moves_weights and not runner.model.config.is_encoder_decoder

@@ -1,7 +1,7 @@
 """Pruning a module's weights in the order in which they run, each making up for those before it."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,7 +33,7 @@ class _Progress:
 class Calibrator:
     """Replaces `weights` in the stream `pruned` by pruned copies. `own(name)` gives one in its own dtype.
 
-    Without `toward_dense`, the dense stream is never run. What too few inputs reach is pruned by
+    Only a method that moves weights runs the dense stream. What too few inputs reach is pruned by
     magnitude, but with `leaves_unreached` a weight that none reaches stays dense and gets no result.
     """
 
@@ -45,11 +45,10 @@ class Calibrator:
         dense: Stream,
         own: Callable[[str], torch.Tensor],
         *,
-        toward_dense: bool,
         leaves_unreached: bool = False,
     ) -> None:
         self._weights, self._pruner, self._dense, self._pruned = weights, pruner, dense, pruned
-        self._own, self._toward_dense, self._leaves_unreached = own, toward_dense, leaves_unreached
+        self._own, self._leaves_unreached = own, leaves_unreached
         self._dtypes = {name: own(name).dtype for name in weights}
         self._progress: dict[str, _Progress] = {}
 
@@ -89,7 +88,7 @@ class Calibrator:
                 self._prune_calibrated(*gathered.popitem())
             for name in stage.names:
                 for piece in () if self._stays_dense(name) else self._uncalibrated(name):
-                    self._prune([piece], piece.read(self._dense.tensors[name]), None)
+                    self._prune([piece], None)
                 on_weight(name)
 
     def _stays_dense(self, name: str) -> bool:
@@ -103,7 +102,7 @@ class Calibrator:
     def _gather(self, stage: Stage) -> dict[tuple[Piece, ...], Moments]:
         """The moments of each input in the stage, by the pieces that read it."""
         # Each model routes the tokens in its own way, so an expert's inputs have no dense counterparts.
-        is_paired = self._toward_dense and not self._weights[stage.names[0]].team
+        is_paired = self._pruner.moves_weights and not self._weights[stage.names[0]].team
         finders = {stream: self._finder(stream) for stream in (self._dense, self._pruned)}
         gathered: dict[tuple[Piece, ...], Moments] = {}
         for number in range(self._pruned.count):
@@ -119,7 +118,8 @@ class Calibrator:
                 pieces = tuple(stage.together) or (piece,)
                 if pieces not in gathered:
                     matrices = [each.read(self._dense.tensors[each.name]) for each in pieces]
-                    gathered[pieces] = Moments(torch.cat(matrices) if matrices[1:] else matrices[0])
+                    w = torch.cat(matrices) if matrices[1:] else matrices[0]
+                    gathered[pieces] = Moments(w, caps_tokens=self._pruner.moves_weights)
                 gathered[pieces].add(z, x, residual)
         return gathered
 
@@ -134,7 +134,7 @@ class Calibrator:
         is_crosswise = not self._pruner.transposable and first.inputs_axis != progress.inputs_axis
         if is_crosswise or (is_starved and self._weights[first.name].team):
             return
-        self._prune(list(pieces), moments.toward_dense(), moments.gram())
+        self._prune(pieces, moments)
         for piece in pieces:
             before, after = (piece.read(stream.tensors[piece.name]) for stream in (self._dense, self._pruned))
             progress = self._progress[piece.name]
@@ -151,9 +151,15 @@ class Calibrator:
                 yield Piece(name, first, stop, inputs_axis, self._weights[name].is_convolution)
             first = stop
 
-    def _prune(self, pieces: list[Piece], w: torch.Tensor, gram: torch.Tensor | None) -> None:
+    def _prune(self, pieces: Sequence[Piece], moments: Moments | None) -> None:
+        """Without moments, one piece by magnitude."""
         try:
-            pruned = self._pruner.prune(w, gram)
+            if moments is None:
+                pruned = self._pruner.prune(pieces[0].read(self._dense.tensors[pieces[0].name]), None)
+            elif self._pruner.moves_weights:
+                pruned = moments.fit(self._pruner.prune)
+            else:
+                pruned = self._pruner.prune(moments.w, moments.gram())
         except ValueError as cause:
             raise ValueError(f"while pruning {', '.join(p.name for p in pieces)}: {cause}") from cause
         lengths = [len(piece.view(self._dense.tensors[piece.name])) for piece in pieces]

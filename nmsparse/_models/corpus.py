@@ -1,6 +1,7 @@
 """Which windows a job calibrates on, holds out and distils on: of a text, of the model's own, or both."""
 
 import itertools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._checks import check_integer
+from . import prompts
 from .runner import Runner, require_known_tokens
-from .sampling import SAMPLES_AT_ONCE, chat_opening, plain_openings, sample_batches
+from .sampling import sample_windows
 from .store import Store
 from .structure import is_causal
 from .windows import Frame, Text, describe_windows, tokens_of, window_length
@@ -24,7 +26,7 @@ _TOKENS_PER_HIDDEN_UNIT = 10
 # A text's first windows have few subjects, so by default they are drawn from this many times as many.
 _SPREAD = 8
 _SHORTENINGS = 1, 4, 8, 16
-_CHAT_SHARE = 0.75
+_QUESTION_SHARE, _CHAT_SHARE = 0.5, 0.25
 _TEXT_SHARE_WITHOUT_CHATS = 0.5
 
 
@@ -37,15 +39,16 @@ class Windows(NamedTuple):
 
 
 class _Mix(NamedTuple):
-    """Windows of the text, and how many chats and plain texts the model adds to them."""
+    """Windows of the text, and how many of each form the model adds to them."""
 
     text: torch.Tensor
+    questions: int
     chats: int
     plain: int
 
     @property
     def size(self) -> int:
-        return len(self.text) + self.chats + self.plain
+        return len(self.text) + self.questions + self.chats + self.plain
 
 
 class Corpus:
@@ -62,7 +65,7 @@ class Corpus:
         steps: int,
     ) -> None:
         self._tokenizer, self.is_sampled = tokenizer, self_calibration
-        self._chat_opening = chat_opening(tokenizer) if self_calibration else []
+        self._chat_opening = prompts.chat_opening(tokenizer) if self_calibration else []
         # A long system prompt comes on top of the usual length.
         extra = len(self._chat_opening) if 4 * len(self._chat_opening) > _LENGTH else 0
         self.length = window_length(model.config, length, _LENGTH + extra)
@@ -74,6 +77,12 @@ class Corpus:
             raise ValueError(
                 f"the model's opening takes {taken} tokens, so a window of {self.length} leaves none to write"
             )
+        self._forms: list[prompts.Form | None] = [None, None, None]
+        if self._chat_opening:
+            self._forms[0] = prompts.questions(tokenizer, self._chat_opening)
+            self._forms[1] = prompts.chats(self._chat_opening, self.length)
+        if self_calibration:
+            self._forms[2] = prompts.passages(tokenizer, self._frame.opening)
         self._varies_lengths = not is_causal(model) and length is None and self.length == _LENGTH
         self._fewest, wanted = self._counts(model.config, count)
         sizes = [wanted, _HELD_OUT, max(0, min(steps * WINDOWS_PER_STEP, MAX_TOKENS // self.length) - wanted)]
@@ -95,7 +104,8 @@ class Corpus:
         own, *others = self._mixes
         rest = describe_windows(torch.cat([mix.text for mix in others]))["tokens_sha256"]
         settings = describe_windows(own.text) | {"windows": own.size, "other_tokens_sha256": rest}
-        return settings | ({"own_chats": own.chats, "own_texts": own.plain} if self.is_sampled else {})
+        written = {"own_questions": own.questions, "own_chats": own.chats, "own_texts": own.plain}
+        return settings | (written if self.is_sampled else {})
 
     @property
     def first_release_settings(self) -> dict[str, Any] | None:
@@ -111,20 +121,25 @@ class Corpus:
 
     def probe(self) -> torch.Tensor:
         """One window that is at hand before the model has written any."""
-        if len(self._mixes[0].text):
-            return self._mixes[0].text[:1]
-        return plain_openings(self._tokenizer, [], self.length, seed=0).T
+        if len(text := self._mixes[0].text) or not (plain := self._forms[-1]):
+            return text[:1]
+        return torch.tensor(
+            [[start[-1] for start in itertools.islice(itertools.cycle(plain.starts), self.length)]]
+        )
 
     def windows(self, runner: Runner, store: Store, on_step: Callable[[int, int], None]) -> Windows:
         """The calibration and held-out windows are the same with or without distillation."""
         own, held_out, more = self._mixes
-        counts = [own.chats + held_out.chats, own.plain + held_out.plain, more.chats, more.plain]
-        chats, plain, *further = self._sample(runner, store, counts, on_step)
-        calibration = torch.cat([own.text, chats[: own.chats], plain[: own.plain]])
+        counts = [*map(operator.add, own[1:], held_out[1:]), *more[1:]]
+        orders = list(zip(self._forms * 2, counts, strict=True))
+        written = sample_windows(runner, self._tokenizer, orders, self.length, store, on_step)
+        ours, theirs = zip(
+            *(w.tensor_split([count]) for w, count in zip(written, own[1:], strict=False)), strict=True
+        )
+        calibration = torch.cat([own.text, *ours])
+        further = written[len(self._forms) :]
         return Windows(
-            calibration,
-            torch.cat([held_out.text, chats[own.chats :], plain[own.plain :]]),
-            torch.cat([calibration, more.text, *further]),
+            calibration, torch.cat([held_out.text, *theirs]), torch.cat([calibration, more.text, *further])
         )
 
     def in_groups(self, windows: torch.Tensor) -> list[torch.Tensor]:
@@ -156,7 +171,7 @@ class Corpus:
     def _text_share(self, size: int) -> int:
         if not self.is_sampled:
             return size
-        share = 1 - _CHAT_SHARE if self._chat_opening else _TEXT_SHARE_WITHOUT_CHATS
+        share = 1 - _QUESTION_SHARE - _CHAT_SHARE if self._chat_opening else _TEXT_SHARE_WITHOUT_CHATS
         return max(int(size * share), min(size, 1))
 
     def _read(self, text: Text, shares: list[int], span: int) -> list[int]:
@@ -182,27 +197,9 @@ class Corpus:
 
     def _mix(self, text: torch.Tensor, size: int) -> _Mix:
         if not self.is_sampled:
-            return _Mix(text[:size], 0, 0)
-        chats = min(size - len(text), round(size * _CHAT_SHARE)) if self._chat_opening else 0
-        return _Mix(text, chats, size - len(text) - chats)
-
-    def _sample(
-        self, runner: Runner, store: Store, counts: list[int], on_step: Callable[[int, int], None]
-    ) -> list[torch.Tensor]:
-        """Chats and plain texts in turn, so many of each."""
-        openings: dict[int, torch.Tensor] = {}
-        for kind, count in enumerate(counts):
-            if count:
-                whole = (
-                    plain_openings(self._tokenizer, self._frame.opening, count, kind)
-                    if kind % 2
-                    else torch.tensor([self._chat_opening] * count)
-                )
-                batches = whole.tensor_split(-(-count // SAMPLES_AT_ONCE))
-                openings |= {number * len(counts) + kind: batch for number, batch in enumerate(batches)}
-        samples = sample_batches(runner, openings, self.length, store, on_step)
-        nothing = torch.empty(0, self.length, dtype=torch.long)
-        return [
-            torch.cat([nothing, *(samples[seed] for seed in openings if seed % len(counts) == kind)])
-            for kind in range(len(counts))
-        ]
+            return _Mix(text[:size], 0, 0, 0)
+        if not self._chat_opening:
+            return _Mix(text, 0, 0, size - len(text))
+        both = min(size - len(text), round(size * (_QUESTION_SHARE + _CHAT_SHARE)))
+        chats = min(both, int(size * _CHAT_SHARE))
+        return _Mix(text, both - chats, chats, size - len(text) - both)

@@ -8,8 +8,8 @@ from torch import nn
 
 from .holding import holding
 from .memory import Need, spare_memory, wide_bytes
+from .prompts import chat_prompt
 from .runner import Refusal, Runner
-from .sampling import chat_prompt
 from .windows import window_length
 
 _QUESTION = "What is the capital of France?"

@@ -1,20 +1,31 @@
 """What calibration gathers about one matrix W: its inputs Z in the pruned model, and X in the dense one."""
 
+from collections.abc import Callable
+
 import torch
 
+from ..pruning.layer import Pruned
+
 _STRIP_ROWS = 256
-_DAMPING = 0.01  # of the mean diagonal, as in the solvers
+# The pull toward W, as a share of each input's energy: this times inputs over tokens, within limits.
+_PULL, _LEAST_PULL, _MOST_PULL = 2.0, 0.01, 1.0
+# An input that was nearly silent may not be so in use, so each has this share of the median energy added.
+_LEAST_ENERGY = 0.1
+# Some tokens are hundreds of times the median one. Counted in full, they would be fitted at the others' cost.
+_LARGEST_TOKEN = 5.0
 
 
 class Moments:
     """H = ZᵀZ, and EᵀZ for the error E = (X - Z) Wᵀ + R that earlier layers have left in W's output.
 
-    R is the dense minus the pruned residual stream, if the output is added to one.
+    R is the dense minus the pruned residual stream, if the output is added to one. With `caps_tokens`, a
+    token whose row of Z or R is very large is scaled down in both sums.
     """
 
-    def __init__(self, w: torch.Tensor) -> None:
-        self.w, self.tokens = w, 0
+    def __init__(self, w: torch.Tensor, *, caps_tokens: bool) -> None:
+        self.w, self.tokens, self._caps_tokens = w, 0, caps_tokens
         self._gram = w.new_zeros(w.shape[1], w.shape[1])
+        self._excess: torch.Tensor | None = None  # what the caps took from H
         self._is_whole = False
         # Two ways to the same sum, of which each batch takes the cheaper.
         self._error: torch.Tensor | None = None  # EᵀZ
@@ -24,15 +35,16 @@ class Moments:
     def add(self, z: torch.Tensor, x: torch.Tensor | None, residual: torch.Tensor | None = None) -> None:
         """One batch. Without `x`, its rows have no counterparts, and W is not moved at all."""
         self.tokens += int(z.any(dim=1).sum())  # an expert may get zeros for the tokens of the others
+        weighted = self._weighted(z, residual) if self._caps_tokens else z
         for start in range(0, z.shape[1], _STRIP_ROWS):  # the upper triangle is half the work
             strip = slice(start, start + _STRIP_ROWS)
-            self._gram[strip, start:].addmm_(z[:, strip].T, z[:, start:])
+            self._gram[strip, start:].addmm_(z[:, strip].T, weighted[:, start:])
         if x is None or not self._is_paired:
             self._is_paired, self._error, self._drift = False, None, None
         elif residual is None and 2 * len(self.w) >= z.shape[1]:
-            self._drift = _accumulate(self._drift, (x - z).T, z)
+            self._drift = _accumulate(self._drift, (x - z).T, weighted)
         else:
-            self._error = _accumulate(self._error, _accumulate(residual, x - z, self.w.T).T, z)
+            self._error = _accumulate(self._error, _accumulate(residual, x - z, self.w.T).T, weighted)
 
     def gram(self) -> torch.Tensor:
         """H, once every batch is in."""
@@ -41,21 +53,58 @@ class Moments:
             self._is_whole = True
         return self._gram
 
-    def toward_dense(self) -> torch.Tensor:
-        """W + EᵀZ (H + λI)⁻¹: the weights whose output on Z is nearest to the dense model's."""
-        error = self._error if self._drift is None else _accumulate(self._error, self.w, self._drift)
-        self._error = self._drift = None
-        if error is None:
-            return self.w
-        damped = self.gram().clone()
-        damped.diagonal().add_(_DAMPING * damped.diagonal().mean())
-        root, failed = torch.linalg.cholesky_ex(damped)
-        del damped
-        return self.w if failed else self.w + torch.cholesky_solve(error.T, root).T
+    def fit(self, prune: Callable[[torch.Tensor, torch.Tensor], Pruned]) -> Pruned:
+        """Sparse weights near W whose output on Z is near the dense model's. `prune` takes w and a gram.
+
+        The inputs are scaled to one energy, or the solvers' damping would follow the few largest.
+        """
+        h, scales = self.gram(), self._scales()
+        undamped = h.div_(scales).div_(scales[:, None]).diagonal().clone()
+        h.diagonal().add_(min(_MOST_PULL, max(_LEAST_PULL, _PULL * len(h) / max(self.tokens, 1))))
+        weights, mask = prune(self._moved(scales), h)
+        h.diagonal().copy_(undamped)
+        h.mul_(scales).mul_(scales[:, None])
+        return Pruned(weights / scales, mask)
 
     def energy(self, matrix: torch.Tensor) -> float:
-        """|Z matrixᵀ|²."""
-        return max(0.0, float((matrix @ self.gram() * matrix).sum(1).double().sum()))
+        """|Z matrixᵀ|², with every token in full."""
+        grams = [self.gram()] if self._excess is None else [self.gram(), self._excess]
+        return max(0.0, sum(float((matrix @ h * matrix).sum(1).double().sum()) for h in grams))
+
+    def _weighted(self, z: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+        """Each token times its share in the sums."""
+        shares = (
+            _capped_shares(z) if residual is None else _capped_shares(z).minimum(_capped_shares(residual))
+        )
+        if not (is_capped := shares < 1).any():
+            return z
+        large = z[is_capped]
+        self._excess = _accumulate(self._excess, large.T, large * (1 - shares[is_capped, None]))
+        return z * shares[:, None]
+
+    def _scales(self) -> torch.Tensor:
+        energies = self._gram.diagonal().nan_to_num(0, 0, 0)  # the solver names what is not finite
+        return (energies + _LEAST_ENERGY * _typical(energies)).sqrt()
+
+    def _moved(self, scales: torch.Tensor) -> torch.Tensor:
+        """W + EᵀZ H⁻¹ for the scaled inputs, whose damped H is in place."""
+        error = self._error if self._drift is None else _accumulate(self._error, self.w, self._drift)
+        self._error = self._drift = None
+        w = self.w * scales
+        if error is None:
+            return w
+        root, failed = torch.linalg.cholesky_ex(self._gram)
+        return w if failed else w.add_(torch.cholesky_solve(error.div_(scales).T, root).T)
+
+
+def _capped_shares(rows: torch.Tensor) -> torch.Tensor:
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    return (_LARGEST_TOKEN * _typical(norms) / norms).clamp(max=1).square()
+
+
+def _typical(sizes: torch.Tensor) -> torch.Tensor:
+    """The median of those that are not zero, or else 1."""
+    return sizes[sizes > 0].median().nan_to_num(1)
 
 
 def _accumulate(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import nmsparse as nm
-from nmsparse._models import blockwise, measures, memory, moments, pruner
+from nmsparse._models import blockwise, measures, memory, moments, pruner, runner
 from nmsparse._models.runner import Runner
 from nmsparse._models.structure import find_stacks
 from nmsparse.pruning.layer import Pruned
@@ -94,31 +94,26 @@ def keep_alternate(w, **_):
 @torch.no_grad()
 def test_each_layer_is_first_moved_toward_the_dense_model(family, residuals, monkeypatch):
     monkeypatch.setattr(pruner, "prune_with_mask", keep_alternate)
+    monkeypatch.setattr(moments, "_LARGEST_TOKEN", 1.2)
+    monkeypatch.setattr(runner, "_BATCH_TOKENS", WINDOWS.numel())  # each batch has its own median
     model = make_model(family, **{"intermediate_size": 80} if family == "gemma2" else {}).eval()
     dense, expected, errors = copy.deepcopy(model), copy.deepcopy(model), {}
     for name, layer in layers_in_order(expected).items():
         path, w = name.removesuffix(".weight"), dense_weight(layer)
         x, z = input_of(dense, path), input_of(expected, path)
-        error = (x - z) @ w.T
+        error, capped = (x - z) @ w.T, [z]
         for norm in (path.replace(adder, norm) for adder, norm in residuals.items() if path.endswith(adder)):
-            error += input_of(dense, norm) - input_of(expected, norm)
-        h = z.T @ z
-        pruned = keep_alternate(
-            w + error.T @ z @ (h + 0.01 * h.diagonal().mean() * torch.eye(len(h))).inverse()
-        ).weights
+            capped.append(input_of(dense, norm) - input_of(expected, norm))
+            error += capped[-1]
+        norms = torch.stack([rows.norm(dim=1) for rows in capped])
+        shares = (1.2 * norms.median(1, keepdim=True).values / norms).nan_to_num(1).amin(0).clamp(max=1) ** 2
+        h = z.T * shares @ z
+        pull = 2 * len(h) / len(z) * (h.diagonal() + 0.1 * h.diagonal().median())
+        pruned = keep_alternate(w + error.T * shares @ z @ (h + pull.diag()).inverse()).weights
         errors[name] = relative_error(z, w, pruned)
         w.copy_(pruned)
     assert prune(model) == pytest.approx(errors, rel=1e-3)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-3, rtol=0)
-
-
-def test_an_encoder_decoder_is_not_moved_toward_the_dense_model(monkeypatch):
-    monkeypatch.setattr(pruner, "prune_with_mask", keep_alternate)
-    model = make_model("t5", transformers.AutoModelForSeq2SeqLM, d_ff=32, d_kv=16, num_decoder_layers=1)
-    before = copy.deepcopy(model.state_dict())
-    errors = prune(model, windows=4)
-    assert len(errors) == 2 * 6 + 10
-    assert all(model.get_parameter(name).equal(keep_alternate(before[name]).weights) for name in errors)
 
 
 def test_settled_outputs_save_products_and_change_no_bit(monkeypatch):
