@@ -52,9 +52,9 @@ def questions(tokenizer: Any, opening: list[int]) -> Form:
     starts = [[*lead, word] for lead, word in zip(itertools.cycle(leading), words)]
     starts += itertools.islice(itertools.cycle(bare), len(starts))
     to_reply = _as_chat(tokenizer, [_PLACEHOLDER], add_generation_prompt=True).partition(_PLACEHOLDER)[2]
-    parts = _as_chat(tokenizer, [_PLACEHOLDER] * 3).split(_PLACEHOLDER)
-    separator = _tokens(tokenizer, parts[-2]) if len(parts) > 2 else []
-    return Form(opening, _EXCHANGE_TOKENS, 200, starts, separator, _tokens(tokenizer, to_reply))
+    return Form(
+        opening, _EXCHANGE_TOKENS, 200, starts, _to_next_turn(tokenizer), _tokens(tokenizer, to_reply)
+    )
 
 
 def passages(tokenizer: Any, opening: list[int]) -> Form:
@@ -81,6 +81,15 @@ def chat_prompt(tokenizer: Any, question: str) -> list[int]:
 
 def special_tokens(tokenizer: Any) -> set[int]:
     return {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+
+
+def _to_next_turn(tokenizer: Any) -> list[int]:
+    """From the end of a reply to the user's next words; nothing if the template takes only one turn."""
+    try:
+        parts = _as_chat(tokenizer, [_PLACEHOLDER] * 3).split(_PLACEHOLDER)
+    except Refusal:
+        return []
+    return _tokens(tokenizer, parts[-2]) if len(parts) > 2 else []
 
 
 def _words(tokenizer: Any) -> dict[int, str]:

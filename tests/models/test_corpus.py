@@ -102,6 +102,14 @@ def test_a_window_of_questions_is_one_chat_of_several_exchanges():
     assert (torch.stack([found[:, at : at + 30] for at in (2, 51, 100)]) == 63).any(-1).all()
 
 
+@pytest.mark.parametrize("guard", ["", "{{ raise_exception('one turn') if messages[1:] }}"])
+def test_a_template_of_one_turn_still_gives_questions(guard):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = guard + "w60 w61 {{ messages[0].content }} w62"
+    form = prompts.questions(tokenizer, OPENING)
+    assert (form.separator, form.to_reply) == ([], [63])
+
+
 def test_passages_start_with_names_that_are_whole_words():
     vocabulary = ["[UNK]", "a", "Rome", "river", "##Land", "The", "Nile"]
     pieces = tokenizers.Tokenizer(
