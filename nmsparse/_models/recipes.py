@@ -88,14 +88,30 @@ class Recipe(NamedTuple):
 
 
 def find_recipes(model: Any, stored: Collection[str]) -> dict[str, Recipe]:
-    """For each of the model's tensors that can be loaded, how; by transformers' own conversion mapping."""
+    """For each of the model's tensors that can be loaded, how; by transformers' own conversion mapping.
+
+    Tensors that the model ties, but that are stored apart, are untied: transformers does so if they differ.
+    """
     mapping = get_model_conversion_mapping(model)
     converters = [step for step in mapping if isinstance(step, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    expected = model.state_dict(keep_vars=True)
     recipes: dict[str, Recipe] = {}
     for name, (key, pattern) in targets(model, mapping, stored).items():
         recipes.setdefault(key, Recipe(key, [], by_pattern.get(pattern))).sources.append((name, pattern))
     recipes |= {name: recipe for recipe in recipes.values() for name in recipe.made_names}
+    _untie(model, recipes)
+    expected = model.state_dict(keep_vars=True)
     tied = {id(expected[name]): recipe for name, recipe in recipes.items() if name in expected}
     return {name: tied[id(tensor)] for name, tensor in expected.items() if id(tensor) in tied} | recipes
+
+
+def _untie(model: Any, names: Collection[str]) -> None:
+    """Make these parameters distinct. The others stay with the one that the model ties them to."""
+    parameters, seen = dict(model.named_parameters(remove_duplicate=False)), set()
+    for name in sorted(
+        parameters.keys() & names, key=lambda name: (name in model.all_tied_weights_keys, name)
+    ):
+        if id(parameters[name]) in seen:
+            parent, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(parent), leaf, copy.deepcopy(parameters[name]))
+        seen.add(id(parameters[name]))

@@ -50,6 +50,31 @@ def test_the_folder_equals_the_python_call(tmp_path, prune, family, dtype):
     assert contents(tmp_path / "in") == original
 
 
+@pytest.mark.parametrize(
+    ("family", "auto_class", "settings"),
+    [
+        ("llama", transformers.AutoModelForCausalLM, {"tie_word_embeddings": True}),
+        ("t5", transformers.AutoModelForSeq2SeqLM, {"d_ff": 48, "d_kv": 16, "num_decoder_layers": 1}),
+    ],
+)
+@torch.no_grad()
+def test_a_head_that_is_stored_apart_is_not_tied_whatever_the_configuration_says(
+    tmp_path, prune, family, auto_class, settings
+):
+    model = make_model(family, auto_class, **settings, decoder_start_token_id=0)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    save_model(tmp_path / "in", model)
+    report = prune(windows=8, window_length=32)
+    held_out = torch.tensor(make_tokenizer()(make_text())["input_ids"][8 * 32 : 12 * 32]).reshape(4, 32)
+    before = model.eval()(held_out, labels=held_out).logits.log_softmax(-1)
+    nm.prune_model(model, make_tokenizer(), make_text(), 4, 8, windows=8, window_length=32, device="cpu")
+    saved = auto_class.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
+    after = saved(held_out, labels=held_out).logits.log_softmax(-1)
+    kl = (before.exp() * (before - after)).sum(-1).mean()
+    assert report["divergence"]["kl"] == pytest.approx(float(kl), rel=1e-3)
+
+
 def test_gpt2_as_first_published_has_no_prefix_and_keeps_its_buffers(tmp_path, prune):
     model = make_model("gpt2")
     tensors = model.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 32, 32).tril()}
