@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from .memory import return_freed_memory
 from .moments import Moments
 from .products import ProductFinder
 from .pruner import PrunedWeight, Pruner, narrow
@@ -78,6 +79,7 @@ class Calibrator:
             stream.remember(set(modules), shared)
         for stage in stages:
             gathered = self._gather(stage)
+            return_freed_memory()
             for name in stage.names:
                 weight, tensor = self._weights[name], self._dense.tensors[name]
                 self._pruned.replace({name: tensor.clone()})

@@ -1,5 +1,7 @@
 """Refusing work that cannot fit in memory, and saying so in one line if it runs out all the same."""
 
+import ctypes
+import platform
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 WIDE = torch.float32.itemsize
 
 _MODEST_HOST_MEMORY = 3 << 29
+_LARGE_PROCESS = 2 << 30  # a smaller one would lose more to page faults than it gains
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -57,6 +60,12 @@ def spare_memory(device: torch.device, needed: int) -> int:
     """What work that needs this much may spend on not computing things twice. No result depends on it."""
     half = free_memory(device) // 2
     return max(0, (half if device.type == "cuda" else min(half, _MODEST_HOST_MEMORY)) - needed)
+
+
+def return_freed_memory() -> None:
+    """Call between batches: glibc keeps the holes that they leave in its heap, and may never fill them."""
+    if platform.libc_ver()[0] == "glibc" and psutil.Process().memory_info().rss > _LARGE_PROCESS:
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def free_memory(device: torch.device) -> int:

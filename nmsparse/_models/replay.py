@@ -78,13 +78,17 @@ class Replay:
             return
         batch = self._batches[number]
         del batch.arguments[name]
+        if name == self._stack[-1]:
+            batch.items, batch.finished = {}, batch.finished | dict.fromkeys(self._stack, output)
+            return
+        before, after = batch.items[_HIDDEN], _hidden_in(output)
         if self._outline[name]:
             batch.items |= {_Item(name, place): item for place, item in enumerate(output)}
         awaited = {v for each in batch.arguments.values() for v in each.values() if isinstance(v, _Item)}
         batch.items = {key: batch.items[key] for key in awaited & batch.items.keys()}
-        batch.items[_HIDDEN] = _hidden_in(output)
-        if name == self._stack[-1]:
-            batch.finished |= dict.fromkeys(self._stack, output)
+        # In place: the heap does not reuse the holes that the old states would leave.
+        is_alike = (before.shape, before.dtype) == (after.shape, after.dtype)
+        batch.items[_HIDDEN] = before.copy_(after) if is_alike else after.clone()
 
     def _record(self, batch: _Batch, name: str, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Note the first block's input and every block's arguments, without running the blocks."""

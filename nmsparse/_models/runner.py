@@ -10,6 +10,7 @@ from torch import nn
 
 from .deferred import Deferred
 from .holding import State, evaluating, holding, named_tensors, standing_in, widen, widen_all
+from .memory import return_freed_memory
 from .structure import find_stacks, is_causal
 
 StandIn = Callable[..., Any]
@@ -108,6 +109,7 @@ class Runner:
         return output
 
     def run_block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return_freed_memory()
         with holding(self.model, self.load_wide(name)):
             return forward(*args, **kwargs)
 

@@ -99,7 +99,7 @@ def _sample(
     """Write `count` windows, past the end of a turn or a text, while the model holds all its tensors."""
     each, tokens = form.pieces(length)
     choices = torch.randint(len(form.starts) or 1, (count * each,)).tolist()
-    starts = [form.starts[choice] if form.starts else [] for choice in choices]
+    starts: list[list[int]] = [form.starts[choice] if form.starts else [] for choice in choices]
     special, longest = special_tokens(tokenizer), int(_LONGEST_QUESTION * tokens)
     pieces = [_steering(tokenizer, special, start[1:], form.to_reply, longest) for start in starts]
     for piece in pieces:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .holding import State, holding, replaced, seeded, standing_in
+from .memory import return_freed_memory
 from .products import ProductFinder
 from .stages import Stage, Stop, Survey, Tap
 
@@ -97,6 +98,7 @@ class Stream:
             return survey, self._call(0)
 
     def _call(self, number: int) -> Any:
+        return_freed_memory()
         with holding(self._model, self.tensors), seeded(number, self.device):
             return self._run(number)
 

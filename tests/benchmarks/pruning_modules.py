@@ -71,20 +71,22 @@ def encoder(calibration, test):
 def encoder_decoder(calibration, test):
     name = "google/flan-t5-small"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompts = [*list(questions.TEST)[::3], *(f"Translate to German: {each}" for each in sentences(test, 16))]
-    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     dense, calibrated = by_the_command(name, transformers.AutoModelForSeq2SeqLM, calibration)
-    written = dense.generate(**inputs, max_new_tokens=20)
-    is_text = written[:, 1:] != tokenizer.pad_token_id
-    compare(
-        dense,
-        calibrated,
-        lambda model: centred(model(**inputs, decoder_input_ids=written[:, :-1]).logits[is_text]),
-    )
-    for model in dense, calibrated:
-        print(
-            tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=20)[::6], skip_special_tokens=True)
+
+    def measure(prompts):
+        inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+        written, ours = (model.generate(**inputs, max_new_tokens=20) for model in (dense, calibrated))
+        is_text = written[:, 1:] != tokenizer.pad_token_id
+        compare(
+            dense,
+            calibrated,
+            lambda model: centred(model(**inputs, decoder_input_ids=written[:, :-1]).logits[is_text]),
         )
+        for tokens in written, ours:
+            print(tokenizer.batch_decode(tokens[::6], skip_special_tokens=True))
+
+    measure(sentences(test, 32))
+    measure([*list(questions.TEST)[::3], *(f"Translate to German: {each}" for each in sentences(test, 16))])
 
 
 def split(folder, pattern):
