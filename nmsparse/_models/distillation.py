@@ -15,7 +15,7 @@ from .runner import Runner
 from .store import Arrays, Store
 
 # Adam's first rate for each tensor, as a share of its root mean square: models differ tenfold in that.
-_RELATIVE_RATE = 1.5e-3
+_RELATIVE_RATE = 5e-4
 _BETAS = 0.9, 0.95
 _LARGEST_GRADIENT = 1.0
 _SECONDS_BETWEEN_SAVES = 120
