@@ -12,10 +12,11 @@ import transformers
 import nmsparse as nm
 import nmsparse.transformers
 from nmsparse.checkpoint import check_checkpoint, prune_checkpoint
+from tests.family_settings import with_own_settings
 from tests.tiny_models import make_text
 
 TEXT = make_text(100)
-MOST_WEIGHTS = 20_000_000
+MOST_WEIGHTS = 30_000_000
 SMALL = {
     key: value
     for value, keys in {
@@ -95,7 +96,8 @@ def build(model_type, auto_class):
     default = transformers.AutoConfig.for_model(model_type)
     for spared, changes in [*itertools.product(SPARED, [{}]), ((), {"num_heads": 4}), ((), {"head_dim": 8})]:
         try:
-            config = type(default).from_dict(shrink(copy.deepcopy(default.to_dict()), spared, changes))
+            small = shrink(copy.deepcopy(default.to_dict()), spared, changes)
+            config = type(default).from_dict(copy.deepcopy(with_own_settings(model_type, small)))
             with torch.device("meta"):
                 size = sum(weight.numel() for weight in auto_class.from_config(config).parameters())
             assert size < MOST_WEIGHTS, f"{size:,} weights"

@@ -1,6 +1,7 @@
 """Pruning a loaded language model. PyTorch and transformers are imported by the call."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from .._checks import check_pattern
@@ -79,22 +80,31 @@ def prune_model(
     outline = rehearse(runner, corpus, weights, pruner, distill)
     tokens = corpus.windows(runner, Store(), phase(on_step, SAMPLING))
 
-    waiting: dict[str, Pruned] = {}  # the model stays dense for as long as it is the teacher
+    # A weight stays dense for as long as it is aimed at: by the distillation, or by a block that shares it.
+    waiting: dict[str, Pruned] = {}
+    identities = {name: id(tensor) for name, tensor in runner.in_blocks.items()}
+    uses = Counter(identities.values())
+
+    def pruned_already(names: Collection[str]) -> dict[str, Any]:
+        done = {identities[name]: each.weights for name, each in waiting.items()}
+        return {name: done[identities[name]] for name in names if identities[name] in done}
+
     on_weight = weight_counter(on_step, len(weights))
     for _, results in prune_blocks(
-        runner, outline, corpus.in_groups(tokens.calibration), weights, pruner, lambda _: {}, on_weight
+        runner, outline, corpus.in_groups(tokens.calibration), weights, pruner, pruned_already, on_weight
     ):
         for name, result in results.items():
             errors.record(name, result)
-            if distill:
+            if distill or uses[identities[name]] > 1:
                 waiting[name] = Pruned(result.weights.cpu(), result.mask.cpu())
             else:
                 model.get_parameter(name).detach().copy_(result.weights)
+    final = {name: each.weights for name, each in waiting.items()}
     if distill:
-        trained = distillation.distill(
+        final = distillation.distill(
             runner, waiting, tokens.training, distill, Store(), phase(on_step, DISTILLING)
         )
-        for name, weight in trained.items():
-            model.get_parameter(name).detach().copy_(weight)
+    for name, weight in final.items():
+        model.get_parameter(name).detach().copy_(weight)
     errors.warn_of_magnitude()
     return errors

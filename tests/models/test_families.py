@@ -24,6 +24,7 @@ CAUSAL, IMAGE_TEXT = transformers.AutoModelForCausalLM, transformers.AutoModelFo
         ("mixtral", CAUSAL, "experts.3.w2"),  # fused on loading
         ("glm_moe_dsa", CAUSAL, "indexer"),  # its blocks pass on their choice of tokens
         ("inkling2_text", CAUSAL, "layers.0"),  # a converter looks up its head
+        ("zamba2", CAUSAL, "shared_transformer"),  # two blocks share some weights
         ("gemma3", IMAGE_TEXT, "language_model"),  # renamed on loading
         ("llama4", IMAGE_TEXT, "experts.down_proj"),  # stacks of (in, out)
     ],
