@@ -1,10 +1,10 @@
 """The error of other models' outputs on held-out input at 8:16, calibrated and by magnitude: docs/pruning.md.
 
-    python -m tests.benchmarks.pruning_modules encoder|encoder-decoder CALIBRATION_TEXT TEST_TEXT
+    python -m tests.benchmarks.pruning_modules encoder|encoder-decoder|translator CALIBRATION_TEXT TEST_TEXT
     python -m tests.benchmarks.pruning_modules speech FOLDER      of 16 kHz mono .wav files
     python -m tests.benchmarks.pruning_modules images FOLDER      of .jpg files
 
-The text models go through the command. Every fourth file of a folder is held out.
+The first two go through the command. Every fourth file of a folder is held out.
 """
 
 import copy
@@ -22,6 +22,7 @@ from nmsparse.checkpoint import prune_checkpoint
 from tests.benchmarks import questions
 
 CROPS, SIDE = 4, 224
+T5 = "google/flan-t5-small"
 
 
 def compare(dense, calibrated, output):
@@ -68,25 +69,45 @@ def encoder(calibration, test):
     compare(*by_the_command(name, transformers.AutoModel, calibration), embeddings)
 
 
+def compare_replies(dense, calibrated, tokenizer, prompts):
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    written, ours = (model.generate(**inputs, max_new_tokens=20) for model in (dense, calibrated))
+    is_text = written[:, 1:] != tokenizer.pad_token_id
+    compare(
+        dense,
+        calibrated,
+        lambda model: centred(model(**inputs, decoder_input_ids=written[:, :-1]).logits[is_text]),
+    )
+    for tokens in written, ours:
+        print(tokenizer.batch_decode(tokens[::6], skip_special_tokens=True))
+
+
+def to_german(texts):
+    return [f"Translate to German: {each}" for each in texts]
+
+
 def encoder_decoder(calibration, test):
-    name = "google/flan-t5-small"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    dense, calibrated = by_the_command(name, transformers.AutoModelForSeq2SeqLM, calibration)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
+    models = by_the_command(T5, transformers.AutoModelForSeq2SeqLM, calibration)
+    compare_replies(*models, tokenizer, sentences(test, 32))
+    compare_replies(*models, tokenizer, [*list(questions.TEST)[::3], *to_german(sentences(test, 16))])
 
-    def measure(prompts):
+
+def translator(calibration, test):
+    """Calibrated on the task itself: its prompts, and the dense model's replies."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
+    dense = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+
+    def batch(prompts):
         inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-        written, ours = (model.generate(**inputs, max_new_tokens=20) for model in (dense, calibrated))
-        is_text = written[:, 1:] != tokenizer.pad_token_id
-        compare(
-            dense,
-            calibrated,
-            lambda model: centred(model(**inputs, decoder_input_ids=written[:, :-1]).logits[is_text]),
-        )
-        for tokens in written, ours:
-            print(tokenizer.batch_decode(tokens[::6], skip_special_tokens=True))
+        replies = dense.generate(**inputs, max_new_tokens=24)[:, :-1]
+        return {**inputs, "decoder_input_ids": replies, "use_cache": False}
 
-    measure(sentences(test, 32))
-    measure([*list(questions.TEST)[::3], *(f"Translate to German: {each}" for each in sentences(test, 16))])
+    prompts = sorted(to_german(sentences(calibration, 640)), key=len)  # for little padding
+    batches = [batch(prompts[start : start + 32]) for start in range(0, len(prompts), 32)]
+    calibrated = copy.deepcopy(dense)
+    nm.torch.prune_module(calibrated, batches, 8, 16)
+    compare_replies(dense, calibrated, tokenizer, to_german(sentences(test, 32)))
 
 
 def split(folder, pattern):
@@ -150,7 +171,10 @@ def images(folder):
 
 
 if __name__ == "__main__":
-    kinds = {"encoder": encoder, "encoder-decoder": encoder_decoder, "speech": speech, "images": images}
+    kinds = {
+        each.__name__.replace("_", "-"): each
+        for each in (encoder, encoder_decoder, translator, speech, images)
+    }
     if len(sys.argv) < 3 or sys.argv[1] not in kinds:
         sys.exit(__doc__)
     with torch.no_grad():
