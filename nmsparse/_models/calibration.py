@@ -82,15 +82,19 @@ class Calibrator:
             return_freed_memory()
             for name in stage.names:
                 weight, tensor = self._weights[name], self._dense.tensors[name]
-                self._pruned.replace({name: tensor.clone()})
+                # Pages that are not written yet take no memory during the solve, which is the peak.
+                self._pruned.replace({name: torch.empty_like(tensor)})
                 is_calibrated = torch.zeros(weight.rows, dtype=torch.bool)
                 mask = torch.empty_like(tensor, dtype=torch.bool)
                 self._progress[name] = _Progress(mask, is_calibrated, weight.inputs_axis)
             while gathered:
                 self._prune_calibrated(*gathered.popitem())
             for name in stage.names:
-                for piece in () if self._stays_dense(name) else self._uncalibrated(name):
-                    self._prune([piece], None)
+                if self._stays_dense(name):
+                    self._pruned.replace({name: self._dense.tensors[name]})
+                else:
+                    for piece in self._uncalibrated(name):
+                        self._prune([piece], None)
                 on_weight(name)
 
     def _stays_dense(self, name: str) -> bool:

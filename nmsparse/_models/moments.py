@@ -25,7 +25,7 @@ class Moments:
     def __init__(self, w: torch.Tensor, *, caps_tokens: bool) -> None:
         self.w, self.tokens, self._caps_tokens = w, 0, caps_tokens
         self._gram = w.new_zeros(w.shape[1], w.shape[1])
-        self._excess: torch.Tensor | None = None  # what the caps took from H
+        self._excess = w.new_zeros(0, w.shape[1])  # rows whose Gram matrix is what the caps took from H
         self._is_whole = False
         # Two ways to the same sum, of which each batch takes the cheaper.
         self._error: torch.Tensor | None = None  # EᵀZ
@@ -68,8 +68,8 @@ class Moments:
 
     def energy(self, matrix: torch.Tensor) -> float:
         """|Z matrixᵀ|², with every token in full."""
-        grams = [self.gram()] if self._excess is None else [self.gram(), self._excess]
-        return max(0.0, sum(float((matrix @ h * matrix).sum(1).double().sum()) for h in grams))
+        by_row = (matrix @ self.gram() * matrix).sum(1) + (matrix @ self._excess.T).square().sum(1)
+        return max(0.0, float(by_row.double().sum()))
 
     def _weighted(self, z: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
         """Each token times its share in the sums."""
@@ -78,8 +78,9 @@ class Moments:
         )
         if not (is_capped := shares < 1).any():
             return z
-        large = z[is_capped]
-        self._excess = _accumulate(self._excess, large.T, large * (1 - shares[is_capped, None]))
+        self._excess = torch.cat([self._excess, z[is_capped] * (1 - shares[is_capped, None]).sqrt()])
+        if len(self._excess) > 2 * z.shape[1]:
+            self._excess = torch.linalg.qr(self._excess, mode="r").R
         return z * shares[:, None]
 
     def _scales(self) -> torch.Tensor:

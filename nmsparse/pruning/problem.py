@@ -16,6 +16,7 @@ MaskOf = Callable[..., Array]
 _DAMPINGS = (0.01, 0.1, 1.0, 10.0, 100.0)
 _REFIT_STEPS = 20
 _REFIT_VALUES = 1 << 22  # at once, since it needs five arrays of their size
+_SWAPPED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Problem:
         h /= scales
         h /= scales[:, None]
         w *= scales
-        return cls(xp, w, h, root / scales[:, None], scales)
+        root /= scales[:, None]
+        return cls(xp, w, h, root, scales)
 
     def refit(self, pruned: Array, mask: Array) -> Array:
         """Improve the kept weights in place, by conjugate gradients. Each row is a system of its own."""
@@ -96,4 +98,13 @@ def _upper_root(xp: ModuleType, h: Array) -> Array | None:
                 lower = xp.linalg.cholesky(h[::-1, ::-1])
     except np.linalg.LinAlgError:
         return None
-    return lower[::-1, ::-1] if xp.isfinite(lower).all() else None
+    return _reversed_in_place(lower) if xp.isfinite(lower).all() else None
+
+
+def _reversed_in_place(matrix: Array) -> Array:
+    """``matrix[::-1, ::-1]`` with the positive strides that BLAS needs, and without a second matrix."""
+    half = (len(matrix) + 1) // 2
+    top, bottom = matrix[:half], matrix[::-1, ::-1][:half]
+    for rows in (slice(start, start + _SWAPPED_ROWS) for start in range(0, half, _SWAPPED_ROWS)):
+        top[rows], bottom[rows] = bottom[rows].copy(), top[rows].copy()
+    return matrix

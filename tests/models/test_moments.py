@@ -52,3 +52,12 @@ def test_inputs_that_are_all_or_mostly_zero_give_finite_weights():
     torch.testing.assert_close(fitted(w, z * 0)[0], PRUNE(w, torch.eye(64)).weights)
     z[:, 8:], z[16:] = 0, 0
     assert fitted(w, z)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("every", [512, 4])
+def test_what_the_caps_took_is_counted_in_full_and_held_in_few_rows(every):
+    w, z = layer()
+    z[::every] *= 100
+    pruned, moments = fitted(w, z, batches=8)
+    assert moments.energy(w - pruned) == pytest.approx(error(w, pruned, z), rel=1e-3)
+    assert len(moments._excess) <= min(len(z) // every, 2 * z.shape[1])
