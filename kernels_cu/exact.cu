@@ -1,7 +1,7 @@
 // The exact solver: price sweeps, then shortest augmenting paths.
 #include "teams.cuh"
 
-// nmsparse/_scores.py derives these.
+// nmsparse/_core/scores.py derives these.
 constexpr float SCORE_CEILING = 535822336.0f;
 constexpr float TOLERANCE = 7e-7f;
 constexpr int MIN_NOISE = 8;

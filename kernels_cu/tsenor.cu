@@ -4,7 +4,7 @@
 // the scalings u and v change. A member holds its row and its column of the kernel in registers.
 #include "greedy.cu"
 
-// nmsparse/_scores.py derives these.
+// nmsparse/_core/scores.py derives these.
 constexpr float PLAIN_TAU = 50.0f;
 constexpr int ABSORB_EVERY = 4;
 constexpr float EXPONENT_LIMIT = 80.0f;

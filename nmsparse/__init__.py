@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from ._lazy import on_request
+from ._core.lazy import on_request
 
 if TYPE_CHECKING:
-    from ._models.in_place import prune_model
+    from ._calibration.prune_model import prune_model
     from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
     from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
     from .packed import NMMatrix, nm_matmul, nm_matmul_grad, pack
@@ -38,7 +38,7 @@ __all__ = [
 __getattr__, __dir__ = on_request(
     __name__,
     {
-        "._models.in_place": ["prune_model"],
+        "._calibration.prune_model": ["prune_model"],
         ".kronecker": [
             "KSChain",
             "butterfly_patterns",

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, kronecker, masks
-from ._arrays import Array
-from ._checks import check_divisible
-from ._extras import needs_extra
+from . import kronecker
+from ._core import arrays
+from ._core.arrays import Array
+from ._core.checks import check_divisible
+from ._core.extras import needs_extra
 from .kronecker.patterns import Pattern, matrix_shape
 from .kronecker.product import result_shape
+from .masks import solvers
 from .packed import product as packed_product
 from .packed.layout import PackedLayout
 from .packed.matrix import NMMatrix, parts_of, unchecked
@@ -74,14 +76,14 @@ def transposable_mask(
     """
     w = jnp.asarray(w)
     if not isinstance(w, jax.core.Tracer):
-        return masks.transposable_mask(w, n, m, solver=solver, pad=pad, check_finite=check_finite)
+        return solvers.transposable_mask(w, n, m, solver=solver, pad=pad, check_finite=check_finite)
 
     # An empty stand-in gets the arguments checked now, while an error can still reach the caller.
-    masks.transposable_mask(np.empty((0, 0) if w.ndim >= 2 else w.shape, w.dtype), n, m, solver=solver)
+    solvers.transposable_mask(np.empty((0, 0) if w.ndim >= 2 else w.shape, w.dtype), n, m, solver=solver)
     check_divisible(w.shape, [-2, -1], m, pad)
 
     def solve(out: Array, w: Array) -> None:
-        out[...] = masks.transposable_mask(w, n, m, solver=solver, pad=pad, check_finite=False)
+        out[...] = solvers.transposable_mask(w, n, m, solver=solver, pad=pad, check_finite=False)
 
     return _call(solve, w.shape, bool, jax.lax.stop_gradient(w), vmap_method="expand_dims")
 
@@ -102,12 +104,12 @@ def _call(
         return jnp.zeros(shape, dtype)
 
     def callback(context: Any, *buffers: Any) -> None:
-        device = _arrays.device_of("a JAX buffer", buffers[0])
-        if device == _arrays.HOST:
+        device = arrays.device_of("a JAX buffer", buffers[0])
+        if device == arrays.HOST:
             kernel(*map(np.asarray, buffers))
             return
-        cupy = _arrays.import_cupy("a JAX array")
-        with _arrays.OnStream(cupy, device, context.stream):
+        cupy = arrays.import_cupy("a JAX array")
+        with arrays.OnStream(cupy, device, context.stream):
             kernel(*map(cupy.from_dlpack, buffers))
 
     return buffer_callback(callback, jax.ShapeDtypeStruct(shape, dtype), **options)(*inputs)

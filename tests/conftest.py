@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from nmsparse import _planning
+from nmsparse._dispatch import plans
 from tests import devices, emulator
 
 settings.register_profile(
@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _no_earlier_plans():
     """A test may replace what a planner reads."""
-    _planning.find_plan.cache_clear()
+    plans.find_plan.cache_clear()
 
 
 CUDA_DEVICES = [

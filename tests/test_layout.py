@@ -17,31 +17,29 @@ ROWS = [
     "cli",
     "checkpoint",
     "transformers",
-    "_models",
+    "_calibration",
+    "_hf",
     "torch jax",
-    "_stored",
     "pruning",
     "masks kronecker packed",
-    "_constrained _products",
-    "_planning",
-    "_backends",
+    "_dispatch",
     "_cpu _cuda",
-    "_operands",
-    "_arrays _selection _scores",
-    "_checks _extras _lazy kernels_cu reference",
+    "_core",
+    "kernels_cu reference",
 ]
 ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row.split()}
 BESIDE = {("kronecker", "masks")}
 # The only parts that may import each library.
 USERS = {
-    "torch": {"_arrays", "torch", "transformers", "_models"},
-    "transformers": {"transformers", "_models"},
-    "jax": {"_arrays", "jax"},
+    "torch": {"_core", "torch", "_hf", "_calibration", "transformers"},
+    "transformers": {"_hf", "transformers"},
+    "peft": {"_hf", "transformers"},
+    "jax": {"_core", "jax"},
     "numba": {"_cpu"},
-    "safetensors": {"checkpoint", "transformers"},
+    "safetensors": {"checkpoint", "_hf"},
     "nmsparse.reference": {"cli"},
-    "nmsparse._cpu": {"_backends"},
-    "nmsparse._cuda": {"_backends"},
+    "nmsparse._cpu": {"_dispatch"},
+    "nmsparse._cuda": {"_dispatch"},
 }
 
 FILES = [

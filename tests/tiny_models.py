@@ -59,8 +59,8 @@ def calibration_windows(
     tokenizer, text, count, length, model_class=transformers.LlamaForCausalLM, **settings
 ):
     """Those that a Llama with a long context would get."""
-    from nmsparse._models.corpus import Corpus
-    from nmsparse._models.store import Store
+    from nmsparse._calibration.data.corpus import Corpus
+    from nmsparse._calibration.store import Store
 
     with torch.device("meta"):
         model = model_class(transformers.LlamaConfig(num_hidden_layers=0, num_attention_heads=1, **settings))

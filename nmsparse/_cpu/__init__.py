@@ -1,4 +1,4 @@
-"""Numba kernels for host memory. ``_backends.Backend`` is their interface."""
+"""Numba kernels for host memory. ``_dispatch.backends.Backend`` is their interface."""
 
 from .ks.gradient import ks_matmul_grad, plan_ks_matmul_grad
 from .ks.product import ks_matmul, plan_ks_matmul

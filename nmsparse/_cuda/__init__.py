@@ -1,4 +1,4 @@
-"""Launchers for the kernels in ``kernels_cu``. ``_backends.Backend`` is their interface."""
+"""Launchers for the kernels in ``kernels_cu``. ``_dispatch.backends.Backend`` is their interface."""
 
 from .ks.ks_chain import ks_matmul, ks_matmul_grad, plan_ks_matmul, plan_ks_matmul_grad
 from .masks.exact import exact_mask, signed_mask

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import accumulator
+from .._core.arrays import accumulator
 from . import runtime
 from .plans import PLANS_KEPT, Layout, layout
 from .runtime import Array

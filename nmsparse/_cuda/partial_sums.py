@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import Routine, accumulator
+from .._core.arrays import Routine, accumulator
 from . import runtime
 from .plans import PLANS_KEPT, RESIDENT_THREADS, Launch, Layout, layout, strided
 from .runtime import Array, ceil_div

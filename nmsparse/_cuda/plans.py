@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import Routine, on_views
-from .._arrays.layouts import VECTOR_BYTES, Layout
+from .._core.arrays import Routine, on_views
+from .._core.arrays.layouts import VECTOR_BYTES, Layout
 from . import runtime
 from .runtime import WARP, Array, ceil_div
 

@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._arrays import Layout, view_at
+from .._core.arrays import Layout, view_at
 
 Array: TypeAlias = Any  # cupy.ndarray
 

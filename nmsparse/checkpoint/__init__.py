@@ -1,6 +1,6 @@
 """Pruning, packing and checking safetensors checkpoints on disk. Needs the `cli` extra."""
 
-from .._extras import needs_extra
+from .._core.extras import needs_extra
 
 with needs_extra("cli", "nmsparse.checkpoint"):
     from .check import check_checkpoint

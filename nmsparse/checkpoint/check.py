@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from .._checks import check_pattern
-from .history import sparse_tensors
-from .plan import Sparsity
-from .source import Checkpoint, open_checkpoint
+from .._core.checks import check_pattern
+from .read.history import sparse_tensors
+from .read.plan import Sparsity
+from .read.source import Checkpoint, open_checkpoint
 
 
 def check_checkpoint(

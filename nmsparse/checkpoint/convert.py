@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._checks import check_pattern
-from .assembly import Assembly, Progress
-from .destination import Destination
-from .history import read_history, sparse_tensors
-from .identity import fingerprint, finished_report
-from .plan import Sparsity, choose_packings
-from .report import Report
-from .source import Checkpoint, open_checkpoint
+from .._core.checks import check_pattern
+from .read.history import read_history, sparse_tensors
+from .read.plan import Sparsity, choose_packings
+from .read.source import Checkpoint, open_checkpoint
+from .write.assembly import Assembly, Progress
+from .write.destination import Destination
+from .write.fingerprint import fingerprint, finished_report
+from .write.report import Report
 
 # These describe the pruning, which a conversion does not repeat.
 _CARRIED_FIELDS = ("transformers_consulted", "earlier_runs", "perplexity", "divergence", "continuation")

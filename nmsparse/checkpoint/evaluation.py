@@ -4,15 +4,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from .._models.holding import choose_device
-from .._models.job import require_causal
-from .._models.measures import perplexity
-from .._models.runner import require_known_tokens
-from .._models.text import read_documents
-from .._models.windows import describe_windows, evaluation_windows
-from .model import open_model, reader
-from .report import finite
-from .source import Checkpoint
+from .._calibration.data.text import read_documents
+from .._calibration.data.windows import describe_windows, evaluation_windows
+from .._calibration.metrics import perplexity
+from .._calibration.pipeline import require_causal
+from .._calibration.trace.runner import require_known_tokens
+from ..torch._overrides import choose_device
+from .read.model import open_model, reader
+from .read.source import Checkpoint
+from .write.report import finite
 
 
 class Evaluation:

@@ -7,19 +7,19 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from .._checks import check_pattern
-from .._extras import needs_extra
-from .._models.options import PRUNING, OnStep, check_steps, phase
-from .._selection import as_globs
+from .._calibration.phases import PRUNING, OnStep, check_steps, phase
+from .._core.checks import check_pattern
+from .._core.extras import needs_extra
+from .._core.selection import as_globs
 from ..pruning.layer import choose_method
-from .assembly import Assembly, Progress
-from .destination import Destination
-from .files import write_json
-from .history import read_history
-from .identity import fingerprint, finished_report
-from .names import ADAPTER_WEIGHTS
-from .plan import select
-from .source import Checkpoint, open_checkpoint
+from .read.filenames import ADAPTER_WEIGHTS
+from .read.files import write_json
+from .read.history import read_history
+from .read.plan import select
+from .read.source import Checkpoint, open_checkpoint
+from .write.assembly import Assembly, Progress
+from .write.destination import Destination
+from .write.fingerprint import fingerprint, finished_report
 
 
 def prune_checkpoint(
@@ -89,7 +89,7 @@ def prune_checkpoint(
     calibrator, first_release_settings = None, settings
     if is_calibrated and selection.chosen:
         with needs_extra("llm", "calibration"):
-            from .calibrated import Calibration
+            from .write.staging import Calibration
         text = None if calibration is None else Path(calibration)
         calibrator = Calibration(
             checkpoint, text, text_field, windows, window_length, self_calibration, distill, device

@@ -4,9 +4,9 @@ import zipfile
 
 import numpy as np
 
-from .._models.store import Arrays, Store
-from .destination import Destination
-from .files import atomic_file, write_json
+from .._calibration.store import Arrays, Store
+from .read.files import atomic_file, write_json
+from .write.destination import Destination
 
 
 class SavedArrays(Store):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .._extras import needs_extra
+from .._core.extras import needs_extra
 from .terminal import complain
 
 __all__ = ["main"]

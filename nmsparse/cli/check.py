@@ -3,8 +3,8 @@
 import argparse
 
 from ..checkpoint.check import check_tensors
-from ..checkpoint.history import sparse_tensors
-from ..checkpoint.source import open_checkpoint
+from ..checkpoint.read.history import sparse_tensors
+from ..checkpoint.read.source import open_checkpoint
 from .options import add_pattern, add_selection, add_source, selection_in
 from .terminal import say
 

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import Any
 
-from .._checks import MAX_M
+from .._core.checks import MAX_M
 
 _PATTERN = re.compile(r"\s*(\d{1,9})\s*(?::|/|of)\s*(\d{1,9})\s*")
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..checkpoint.history import read_history
-from ..checkpoint.source import Checkpoint
+from ..checkpoint.read.history import read_history
+from ..checkpoint.read.source import Checkpoint
 from .summary import headline, measure_of, pruned_now
 from .terminal import printable
 

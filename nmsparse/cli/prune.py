@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._extras import needs_extra
+from .._core.extras import needs_extra
 from ..checkpoint import prune_checkpoint
-from ..checkpoint.source import open_checkpoint
-from ..masks import SOLVERS
+from ..checkpoint.read.source import open_checkpoint
+from ..masks.solvers import SOLVERS
 from ..pruning.layer import METHODS
 from .options import add_destination, add_pattern, add_selection, add_source, selection_in
 from .progress import progress_bars

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from .. import _arrays
+from .._core import arrays
 from .progress import progress_bar
 from .terminal import say, say_rows
 from .validation_cases import Case, all_cases
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if not cases:
         names = ", ".join(dict.fromkeys(case.operation for case in all_cases()))
         raise ValueError(f"--only {args.only!r} matches no operation; choose from {names}")
-    problem = None if args.device == "cpu" else _arrays.cuda_problem()
+    problem = None if args.device == "cpu" else arrays.cuda_problem()
     if problem and args.device == "cuda":
         raise ValueError(problem)
     devices = [] if args.device == "cuda" else ["cpu"]

@@ -9,7 +9,7 @@ import numpy as np
 import nmsparse as nm
 
 from .. import reference
-from .._arrays import Array, bfloat16
+from .._core.arrays import Array, bfloat16
 
 Move = Callable[[Array], Array]
 Patterns = Sequence[tuple[int, int, int, int]]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _arrays
-from .._arrays import Array
-from .._products import TakenBySolvers, linear_operator
+from .._core import arrays
+from .._core.arrays import Array
+from .._core.linear_operator import TakenBySolvers, linear_operator
 from .patterns import Pattern, check_chain, matrix_shape
 from .product import differentiate, multiply
 
@@ -43,11 +43,9 @@ class KSChain(TakenBySolvers):
         self.factors = tuple(factors)
         if not self.factors:
             raise ValueError("factors is empty; a chain needs at least one factor")
-        with _arrays.borrow(**self._named()) as call:
+        with arrays.borrow(**self._named()) as call:
             for name, w in zip(self._named(), call.arrays, strict=True):
-                _arrays.check_dtype(
-                    name, w, _arrays.INEXACT if w is call.arrays[0] else [call.arrays[0].dtype]
-                )
+                arrays.check_dtype(name, w, arrays.INEXACT if w is call.arrays[0] else [call.arrays[0].dtype])
             self.patterns: tuple[Pattern, ...] = tuple(check_chain("factors", [w.shape for w in call.arrays]))
         self.shape = matrix_shape(self.patterns)
 
@@ -57,7 +55,7 @@ class KSChain(TakenBySolvers):
     @property
     def T(self) -> "KSChain":
         """The transpose, not conjugated. Its factors are views of these, if their type has views."""
-        return KSChain([_arrays.swap_axes(w, 1, 2) for w in reversed(self.factors)])
+        return KSChain([arrays.swap_axes(w, 1, 2) for w in reversed(self.factors)])
 
     def apply(self, x: Array, *, batch_last: bool = False, out: Array = None) -> Array:
         """x·Kᵀ, or K·x if ``batch_last``, as :func:`ks_matmul` computes it for one factor."""
@@ -94,7 +92,7 @@ class KSChain(TakenBySolvers):
 
     def to_dense(self) -> Array:
         """K as an ordinary matrix, with the type, dtype and device of the factors."""
-        with _arrays.borrow(**self._named()) as call:
+        with arrays.borrow(**self._named()) as call:
             rows, columns = self.shape
             identity = call.xp.eye(min(rows, columns), dtype=call.arrays[0].dtype)
             chain = KSChain(call.arrays)
@@ -110,8 +108,8 @@ class KSChain(TakenBySolvers):
         >>> KSChain([np.ones((2, 2, 2, 3))]).to_scipy().nnz
         24
         """
-        with _arrays.borrow(**self._named()) as call:
-            factors = [w.astype(_arrays.accumulator(w.dtype)) for w in call.arrays]
+        with arrays.borrow(**self._named()) as call:
+            factors = [w.astype(arrays.accumulator(w.dtype)) for w in call.arrays]
             on_host = [w.get() for w in factors] if call.on_gpu else factors
         return functools.reduce(operator.matmul, map(_compressed_rows, on_host))
 
@@ -121,7 +119,7 @@ class KSChain(TakenBySolvers):
         It takes NumPy or CuPy vectors of any real or complex dtype, and computes in the dtype that they and
         the factors promote to, float32 at least. ``rmatvec`` is the adjoint.
         """
-        with _arrays.borrow(**self._named()) as call:
+        with arrays.borrow(**self._named()) as call:
             xp, factors = call.xp, call.arrays
 
         def product(x: Array, transposed: bool) -> Array:

@@ -11,8 +11,8 @@ from types import ModuleType
 
 import numpy as np
 
-from .._arrays import Array
-from .._backends import Backend
+from .._core.arrays import Array
+from .._dispatch.backends import Backend
 from .patterns import matrix_shape
 
 _SPREAD = np.array([[1, 0], [0, 1], [0, 1], [1, 0]])

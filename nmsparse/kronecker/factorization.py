@@ -7,8 +7,8 @@ from types import ModuleType
 
 import numpy as np
 
-from .. import _arrays
-from .._arrays import Array
+from .._core import arrays
+from .._core.arrays import Array
 from .chain import KSChain
 from .patterns import Pattern, check_chain, matrix_shape
 
@@ -37,15 +37,15 @@ def factorize(matrix: Array, patterns: Iterable[Sequence[int]]) -> KSChain:
     checked = check_chain("patterns", patterns)
     for i, (left, right) in enumerate(itertools.pairwise(checked)):
         _check_chainable(i, left, right)
-    with _arrays.borrow(matrix=matrix) as call:
+    with arrays.borrow(matrix=matrix) as call:
         (matrix,), xp = call.arrays, call.xp
-        _arrays.check_dtype("matrix", matrix, _arrays.REALS + _arrays.COMPLEXES)
+        arrays.check_dtype("matrix", matrix, arrays.REALS + arrays.COMPLEXES)
         if matrix.shape != matrix_shape(checked):
             raise ValueError(
                 f"matrix has shape {matrix.shape}, but the patterns multiply to {matrix_shape(checked)}"
             )
-        dtype = matrix.dtype if matrix.dtype in _arrays.INEXACT else np.dtype(np.float64)
-        matrix = matrix.astype(_arrays.accumulator(dtype), copy=False)
+        dtype = matrix.dtype if matrix.dtype in arrays.INEXACT else np.dtype(np.float64)
+        matrix = matrix.astype(arrays.accumulator(dtype), copy=False)
         if not xp.isfinite(matrix).all():
             index = tuple(xp.argwhere(~xp.isfinite(matrix))[0].tolist())
             raise ValueError(f"matrix has a NaN or an infinity at index {index}; repair it first")

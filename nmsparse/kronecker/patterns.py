@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .._checks import check_integer
+from .._core.checks import check_integer
 
 Pattern: TypeAlias = tuple[int, int, int, int]
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from .. import _arrays, _planning
-from .._arrays import Array, Layout, Routine
-from .._planning import Place, Plan, plan_on_rows, plan_zeros
-from .._products import check_like_result, plan_product, product_shape
+from .._core import arrays
+from .._core.arrays import Array, Layout, Routine
+from .._dispatch import plans
+from .._dispatch.batches import check_like_result, plan_on_rows, plan_product, plan_zeros, product_shape
+from .._dispatch.plans import Place, Plan
 from .complex_chain import ComplexProducts
 from .patterns import Pattern, check_chain, check_ks_pattern, matrix_shape
 
@@ -60,8 +61,8 @@ def multiply(
 ) -> Array:
     """Apply a chain of named factors, leftmost first. The adapters' derivatives hold only for real dtypes."""
     if out is None:
-        return _planning.run(plan_multiply, {"x": x, **factors}, bool(batch_last), allow_complex)[0]
-    _planning.run(plan_multiply, {"x": x, **factors, "out": out}, bool(batch_last), allow_complex)
+        return plans.run(plan_multiply, {"x": x, **factors}, bool(batch_last), allow_complex)[0]
+    plans.run(plan_multiply, {"x": x, **factors, "out": out}, bool(batch_last), allow_complex)
     return out
 
 
@@ -75,7 +76,7 @@ def plan_multiply(place: Place, named: Mapping[str, Layout], batch_last: bool, a
 
     def plan(x: Layout, y: Layout) -> Routine:
         if x.dtype.kind == "c":
-            return _arrays.on_views(place.view, [x, *factors, y], by_reals)
+            return arrays.on_views(place.view, [x, *factors, y], by_reals)
         return place.backend.plan_ks_matmul(x, factors, y)
 
     shape = _result_shape(named["x"], names, factors, batch_last, allow_complex)
@@ -94,7 +95,7 @@ def differentiate(
     """The gradients of :func:`multiply` for the input and for each factor."""
     needs = tuple(map(bool, (need_dx, *need_dws)))
     named = {"x": x, "dy": dy, **factors}
-    dx, *dws = _planning.run(_plan_gradients, named, bool(batch_last), needs, allow_complex)
+    dx, *dws = plans.run(_plan_gradients, named, bool(batch_last), needs, allow_complex)
     return dx, dws
 
 
@@ -112,7 +113,7 @@ def _plan_gradients(
 
     def plan(x: Layout, dy: Layout, dx: Layout | None = None) -> Routine:
         if x.dtype.kind == "c":
-            return _arrays.on_views(place.view, [x, dy, *factors, dx, *results[1:]], by_reals)
+            return arrays.on_views(place.view, [x, dy, *factors, dx, *results[1:]], by_reals)
         return place.backend.plan_ks_matmul_grad(x, dy, factors, dx, results[1:])
 
     batches = {0: x, 1: dy} | ({len(named): results[0]} if results[0] else {})
@@ -127,11 +128,11 @@ def result_shape(x: Array, factors: Mapping[str, Array], batch_last: bool) -> tu
 def _result_shape(
     x: Array, names: Iterable[str], weights: list[Array], batch_last: bool, allow_complex: bool
 ) -> tuple[int, ...]:
-    dtypes = _arrays.INEXACT if allow_complex else _arrays.FLOATS
-    _arrays.check_dtype("x", x, dtypes)
+    dtypes = arrays.INEXACT if allow_complex else arrays.FLOATS
+    arrays.check_dtype("x", x, dtypes)
     for name, w in zip(names, weights, strict=True):
         if w is None or w.dtype != x.dtype:
-            _arrays.check_dtype(name, w, dtypes)
+            arrays.check_dtype(name, w, dtypes)
             raise TypeError(
                 f"x has dtype {x.dtype} but {name} has {w.dtype}; convert one to the other's dtype"
             )

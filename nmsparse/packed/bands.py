@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._arrays import Array
+from .._core.arrays import Array
 
 _ENTRIES_PER_BAND = 1 << 18
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from .._arrays import Array
-from .._operands import Packed
+from .._core.arrays import Array
+from .._core.packed_operand import Packed
 from .bands import band_height, host_bands
 
 
 def bitmap_fault(packed: Packed, name: str) -> str:
     """Describe the first group, by bands of m rows, that has too many bits; ``name`` is what has it."""
-    n, m, columns = packed.n, packed.m, packed.columns
+    columns, (n, m, transposable) = packed.columns, packed.scheme
     for top, bitmap in host_bands(packed.bitmap, m):
         mask = np.unpackbits(bitmap, axis=1, bitorder="little")
         along_rows = np.add.reduceat(mask[:, :columns], np.arange(0, columns, m), axis=1)
@@ -21,7 +21,7 @@ def bitmap_fault(packed: Packed, name: str) -> str:
         for row, _ in np.argwhere(mask[:, columns:])[:1]:
             return f"{name} has bits set beyond its {columns} columns, in row {top + row}"
         along_columns = mask.sum(axis=0)
-        for column in np.flatnonzero(packed.transposable & (along_columns > n))[:1]:
+        for column in np.flatnonzero(transposable & (along_columns > n))[:1]:
             return (
                 f"{name} is not transposable {n}:{m} sparse: column {column} keeps {along_columns[column]} "
                 f"weights in rows {top} to {top + len(mask) - 1}; "

@@ -1,31 +1,36 @@
 """The shapes and dtypes of a packed matrix's two arrays."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .. import _arrays
-from .._arrays import Array
-from .._checks import check_integer, check_pattern
-from .._operands import Packed
+from .._core import arrays
+from .._core.arrays import Array
+from .._core.checks import check_integer
+from .._core.packed_operand import Packed
+from .._core.scheme import Scheme, check_scheme
 
 _BYTES = (np.dtype(np.uint8),)
 
 
-class PackedLayout(NamedTuple):
+class PackedLayout(NamedTuple("PackedLayout", [("shape", tuple[int, int]), ("scheme", Scheme)])):
     """All that describes a packed matrix of ``shape`` (out, in), apart from its arrays."""
 
-    shape: tuple[int, int]
-    n: int
-    m: int
-    transposable: bool
+    __slots__ = ()
+
+    def __new__(cls, shape: tuple[int, int], *scheme: Any) -> Self:
+        """Takes a :class:`Scheme` or, as a user's pickle of an ``NMMatrix`` holds them, its fields."""
+        return super().__new__(cls, shape, Scheme(*scheme) if scheme[1:] else scheme[0])
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.shape, *self.scheme
 
     def __str__(self) -> str:
-        return f"a {self.shape[0]}×{self.shape[1]} matrix packed at {self.n}:{self.m}"
+        return f"a {self.shape[0]}×{self.shape[1]} matrix packed at {self.scheme.n}:{self.scheme.m}"
 
     @property
     def values_shape(self) -> tuple[int, int]:
-        return self.shape[0], -(-self.shape[1] // self.m) * self.n
+        return self.shape[0], -(-self.shape[1] // self.scheme.m) * self.scheme.n
 
     @property
     def bitmap_shape(self) -> tuple[int, int]:
@@ -33,13 +38,13 @@ class PackedLayout(NamedTuple):
 
     def operand(self, values: Array, bitmap: Array) -> Packed:
         """Check the dtypes and shapes of the two arrays, which keeps kernels in bounds. Neither is read."""
-        _arrays.check_dtype("values", values, _arrays.FLOATS)
-        _arrays.check_dtype("bitmap", bitmap, _BYTES)
+        arrays.check_dtype("values", values, arrays.FLOATS)
+        arrays.check_dtype("bitmap", bitmap, _BYTES)
         if values.shape != self.values_shape:
             raise ValueError(f"values has shape {values.shape}, but {self} needs {self.values_shape}")
         if bitmap.shape != self.bitmap_shape:
             raise ValueError(f"bitmap has shape {bitmap.shape}, but {self} needs {self.bitmap_shape}")
-        return Packed(values, bitmap, self.shape[1], self.n, self.m, self.transposable)
+        return Packed(values, bitmap, self.shape[1], self.scheme)
 
 
 def check_layout(shape: Any, n: Any, m: Any, transposable: Any) -> PackedLayout:
@@ -50,4 +55,4 @@ def check_layout(shape: Any, n: Any, m: Any, transposable: Any) -> PackedLayout:
         raise TypeError(f"shape must be two integers, (out, in), got {shape!r}") from None
     if min(rows, columns) < 0:
         raise ValueError(f"shape cannot be negative, got {(rows, columns)}")
-    return PackedLayout((rows, columns), *check_pattern(n, m), bool(transposable))
+    return PackedLayout((rows, columns), check_scheme(n, m, transposable))

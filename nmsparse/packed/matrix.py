@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _arrays, _backends
-from .._arrays import Array
-from .._checks import check_divisible
-from .._operands import Packed
-from .._products import TakenBySolvers, linear_operator
+from .._core import arrays
+from .._core.arrays import Array
+from .._core.checks import check_divisible
+from .._core.linear_operator import TakenBySolvers, linear_operator
+from .._core.packed_operand import Packed
+from .._dispatch import backends
 from .csr import compressed_rows
 from .faults import bitmap_fault, stray_weight
 from .layout import PackedLayout, check_layout
@@ -55,12 +56,11 @@ class NMMatrix(TakenBySolvers):
     ) -> None:
         self._values, self._bitmap, self._transposed = values, bitmap, False
         self._layout = check_layout(shape, n, m, transposable)
-        with _arrays.borrow(values=values, bitmap=bitmap) as call:
+        with arrays.borrow(values=values, bitmap=bitmap) as call:
             _check_bitmap(self._layout.operand(*call.arrays), call.on_gpu, "bitmap")
 
     def __repr__(self) -> str:
-        kind = "transposable" if self.transposable else "ordinary"
-        return f"<NMMatrix {self.shape[0]}×{self.shape[1]}: {kind} {self.n}:{self.m}, {self.dtype}>"
+        return f"<NMMatrix {self.shape[0]}×{self.shape[1]}: {self._layout.scheme}, {self.dtype}>"
 
     @property
     def values(self) -> Array:
@@ -81,30 +81,30 @@ class NMMatrix(TakenBySolvers):
     @property
     def n(self) -> int:
         """The most weights that a group keeps."""
-        return self._layout.n
+        return self._layout.scheme.n
 
     @property
     def m(self) -> int:
         """The length of a group."""
-        return self._layout.m
+        return self._layout.scheme.m
 
     @property
     def transposable(self) -> bool:
         """Whether both the rows and the columns have the pattern."""
-        return self._layout.transposable
+        return self._layout.scheme.transposable
 
     @property
     def dtype(self) -> Any:
         """The dtype of the values, as their framework names it."""
         if hasattr(self._values, "dtype"):
             return self._values.dtype
-        with _arrays.borrow(values=self._values) as call:
+        with arrays.borrow(values=self._values) as call:
             return call.arrays[0].dtype
 
     @property
     def nbytes(self) -> int:
         """The size of the values and the bitmap."""
-        with _arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+        with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
             return sum(array.nbytes for array in call.arrays)
 
     @property
@@ -131,7 +131,7 @@ class NMMatrix(TakenBySolvers):
 
         It stores every kept weight, zeros too. SciPy has no half types, so they become float32.
         """
-        with _arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+        with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
             packed = self._layout.operand(*call.arrays)
             _check_bitmap(packed, call.on_gpu, "bitmap")
             matrix = compressed_rows(packed)
@@ -143,7 +143,7 @@ class NMMatrix(TakenBySolvers):
         It takes NumPy or CuPy vectors of any real or complex dtype, and computes in the dtype that they and
         the values promote to, float32 at least.
         """
-        with _arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+        with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
             xp, (values, bitmap) = call.xp, call.arrays
 
         def product(x: Array, transposed: bool) -> Array:
@@ -197,21 +197,21 @@ def pack(
     (array([[8.],
            [7.]]), array([2, 1], dtype=uint8))
     """
-    with _arrays.borrow(w=w, mask=mask) as call:
+    with arrays.borrow(w=w, mask=mask) as call:
         w, mask = call.arrays
-        _arrays.check_dtype("w", w, _arrays.FLOATS)
+        arrays.check_dtype("w", w, arrays.FLOATS)
         if w.ndim != 2:
             raise ValueError(f"w must be a matrix, got shape {w.shape}")
         layout = check_layout(w.shape, n, m, transposable)
-        check_divisible(w.shape, [0, 1] if transposable else [1], layout.m, pad)
+        check_divisible(w.shape, [0, 1] if transposable else [1], layout.scheme.m, pad)
         if mask is not None:
-            _arrays.check_dtype("mask", mask, [np.dtype(bool)])
+            arrays.check_dtype("mask", mask, [np.dtype(bool)])
             if mask.shape != w.shape:
                 raise ValueError(f"mask has shape {mask.shape}, but w has {w.shape}")
         values = call.empty(layout.values_shape, w.dtype)
         bitmap = call.empty(layout.bitmap_shape, np.uint8)
         packed = layout.operand(values, bitmap)
-        if w.size and not _backends.select(call.on_gpu).nm_pack(w, mask, packed):
+        if w.size and not backends.select(call.on_gpu).nm_pack(w, mask, packed):
             raise ValueError(stray_weight(w, mask))
         _check_bitmap(packed, call.on_gpu, "w" if mask is None else "mask")
         return unchecked(call.give(values), call.give(bitmap), layout)
@@ -262,5 +262,5 @@ def nm_matmul_grad(
 
 
 def _check_bitmap(packed: Packed, on_gpu: bool, name: str) -> None:
-    if packed.bitmap.size and not _backends.select(on_gpu).nm_check(packed):
+    if packed.bitmap.size and not backends.select(on_gpu).nm_check(packed):
         raise ValueError(bitmap_fault(packed, name))

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .. import _arrays, _backends, _planning
-from .._arrays import Array, Layout, Routine
-from .._operands import Packed
-from .._planning import Place, Plan, plan_on_rows, plan_zeros
-from .._products import check_like_result, plan_product, product_shape
+from .._core import arrays
+from .._core.arrays import Array, Layout, Routine
+from .._core.packed_operand import Packed
+from .._dispatch import backends, plans
+from .._dispatch.batches import check_like_result, plan_on_rows, plan_product, plan_zeros, product_shape
+from .._dispatch.plans import Place, Plan
 from .layout import PackedLayout
 
 
@@ -28,8 +29,8 @@ def multiply(
     """As :func:`nm_matmul`."""
     named = {"x": x, "values": values, "bitmap": bitmap}
     if out is None:
-        return _planning.run(plan_multiply, named, layout, bool(transposed), bool(batch_last))[0]
-    _planning.run(plan_multiply, {**named, "out": out}, layout, bool(transposed), bool(batch_last))
+        return plans.run(plan_multiply, named, layout, bool(transposed), bool(batch_last))[0]
+    plans.run(plan_multiply, {**named, "out": out}, layout, bool(transposed), bool(batch_last))
     return out
 
 
@@ -47,17 +48,17 @@ def differentiate(
     """As :func:`nm_matmul_grad`."""
     named = {"x": x, "values": values, "bitmap": bitmap, "dy": dy}
     flags = bool(transposed), bool(batch_last), bool(need_dx), bool(need_dw)
-    dx, dw = _planning.run(_plan_gradients, named, layout, *flags)
+    dx, dw = plans.run(_plan_gradients, named, layout, *flags)
     return dx, dw
 
 
 def expand(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> Array:
     """As :meth:`NMMatrix.to_dense`."""
-    with _arrays.borrow(values=values, bitmap=bitmap) as call:
+    with arrays.borrow(values=values, bitmap=bitmap) as call:
         packed = layout.operand(*call.arrays)
         w = call.empty(layout.shape, packed.values.dtype)
         if w.size:
-            _backends.select(call.on_gpu).nm_unpack(packed, w)
+            backends.select(call.on_gpu).nm_unpack(packed, w)
         return call.give(w.T if transposed else w)
 
 
@@ -65,7 +66,7 @@ def result_shape(
     x: Array, values: Array, layout: PackedLayout, transposed: bool, batch_last: bool
 ) -> tuple[int, ...]:
     """Check ``x``, which needs only a dtype and a shape, and give the shape of the product."""
-    _arrays.check_dtype("x", x, _arrays.FLOATS)
+    arrays.check_dtype("x", x, arrays.FLOATS)
     if x.dtype != values.dtype and not (x.dtype == np.float32 and values.dtype.itemsize == 2):
         choices = f"{values.dtype} or float32" if values.dtype.itemsize == 2 else values.dtype
         raise TypeError(f"x has dtype {x.dtype} but the matrix has {values.dtype}; convert x to {choices}")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._arrays import Array
+from .._core.arrays import Array
 from .problem import MaskOf, Problem
 
 _FIRST_PENALTY = 0.1

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _arrays
-from .._arrays import Array
-from .._checks import check_pattern
-from ..masks import SOLVERS, apply_mask, check_within, nm_mask, transposable_mask
+from .._core import arrays
+from .._core.arrays import Array
+from .._core.checks import check_pattern
+from ..masks.solvers import SOLVERS, apply_mask, check_within, nm_mask, transposable_mask
 from .alps import alps
 from .problem import MaskOf, Problem
 from .sparsegpt import sparsegpt
@@ -85,7 +85,7 @@ def prune_with_mask(
     n, m = check_pattern(n, m)
     method = choose_method(method, solver, "gram", is_calibrated=gram is not None)
     mask_of = mask_solver(n, m, solver, transposable, pad)
-    with _arrays.borrow(w=w, gram=gram, within=within) as call:
+    with arrays.borrow(w=w, gram=gram, within=within) as call:
         w, gram, within = call.arrays
         _check_layer(w, gram, m, transposable, pad)
         check_within(w, within)
@@ -128,7 +128,7 @@ def require_finite(xp: ModuleType, name: str, array: Array) -> None:
 
 
 def _check_layer(w: Array, gram: Array | None, m: int, transposable: bool, pad: bool) -> None:
-    _arrays.check_dtype("w", w, _arrays.FLOATS)
+    arrays.check_dtype("w", w, arrays.FLOATS)
     if w.ndim != 2:
         raise ValueError(
             f"w must have the shape (out, in), got {w.shape}; prune a stack one matrix at a time"
@@ -136,7 +136,7 @@ def _check_layer(w: Array, gram: Array | None, m: int, transposable: bool, pad: 
     if not pad and (w.shape[1] % m or (transposable and w.shape[0] % m)):
         raise ValueError(f"w has the shape {w.shape}, which m={m} does not divide; pass pad=True")
     if gram is not None:
-        _arrays.check_dtype("gram", gram, _arrays.FLOATS + _arrays.INTEGERS)
+        arrays.check_dtype("gram", gram, arrays.FLOATS + arrays.INTEGERS)
         if gram.shape != (w.shape[1],) * 2:
             raise ValueError(
                 f"gram has the shape {gram.shape}, but w of shape (out, in) = {w.shape} needs (in, in); "
@@ -182,7 +182,7 @@ def _prune_with_gram(
 
 def _working_dtype(array: Array) -> np.dtype:
     """A Gram matrix may hold integers."""
-    return _arrays.accumulator(array.dtype if _arrays.is_float(array.dtype) else np.dtype(np.float32))
+    return arrays.accumulator(array.dtype if arrays.is_float(array.dtype) else np.dtype(np.float32))
 
 
 def _normalised(xp: ModuleType, name: str, array: Array, dtype: np.dtype) -> tuple[Array, float]:

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from .._arrays import Array
+from .._core.arrays import Array
 
 MaskOf = Callable[..., Array]
 """Scores of shape (out, in), and perhaps `within` -> the mask that keeps the largest."""

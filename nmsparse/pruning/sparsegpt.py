@@ -5,7 +5,7 @@ H^-1. Here each group of m columns pulls what it is owed through U^-1, which is 
 values are the same, but H is never inverted and the whole matrix is never updated in place.
 """
 
-from .._arrays import Array
+from .._core.arrays import Array
 from .problem import MaskOf, Problem
 
 _BATCH_COLUMNS = 128

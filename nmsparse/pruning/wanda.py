@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from .._arrays import Array
+from .._core.arrays import Array
 
 
 def wanda_scores(xp: ModuleType, w: Array, gram: Array) -> Array:

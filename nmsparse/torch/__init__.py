@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from .._extras import needs_extra
-from .._lazy import on_request
+from .._core.extras import needs_extra
+from .._core.lazy import on_request
 
 with needs_extra("torch", "nmsparse.torch"):
     from ._ks_linear import KSLinear, MonarchLinear
@@ -13,7 +13,7 @@ with needs_extra("torch", "nmsparse.torch"):
     from ._training import advance, parameter_groups, prune_gradually, warm_start
 
 if TYPE_CHECKING:
-    from .._models.any_module import prune_module
+    from .._calibration.prune_module import prune_module
 
 __all__ = [
     "KSLinear",
@@ -29,4 +29,4 @@ __all__ = [
     "warm_start",
 ]
 
-__getattr__, __dir__ = on_request(__name__, {".._models.any_module": ["prune_module"]})
+__getattr__, __dir__ = on_request(__name__, {".._calibration.prune_module": ["prune_module"]})

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ..kronecker import factorize, monarch_patterns
 from ..kronecker.patterns import check_chain, matrix_shape
 from ._guide import Guide, follow_checkpoint
-from ._ks_ops import ks_matmul
 from ._mask import Mask
-from ._product import autocast, is_autocast_on
+from ._ops.autograd import autocast, is_autocast_on
+from ._ops.ks import ks_matmul
 from .dense import dense_weight, reset_bias, take_over
 from .layer import StructuredLinear
 

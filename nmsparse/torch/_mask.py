@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_integer, check_pattern
+from .._core.checks import check_integer, check_pattern
 from ..masks import is_transposable, transposable_mask
 from ._sharded import assign, whole
 

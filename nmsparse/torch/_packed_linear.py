@@ -8,14 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._checks import MAX_M
-from .._stored import bitmap_key
+from .._core.checks import MAX_M
 from ..masks import nm_mask
 from ..packed import NMMatrix, pack
+from ..packed.encodings import bitmap_key
 from ..packed.layout import check_layout
 from ._mask import lossless_mask
-from ._packed_ops import kept_positions, nm_matmul, nm_unpack
-from ._product import autocast, is_autocast_on, refuse_forward_mode
+from ._ops.autograd import autocast, is_autocast_on, refuse_forward_mode
+from ._ops.packed import kept_positions, nm_matmul, nm_unpack
 from ._sharded import agreed, assign
 from ._sparse_linear import TransposableSparseLinear
 from .dense import dense_weight, reset_bias, take_over
@@ -63,7 +63,7 @@ class PackedLinear(StructuredLinear):
     ) -> None:
         super().__init__()
         layout = check_layout((out_features, in_features), n, m, transposable)
-        (self.out_features, self.in_features), self.n, self.m, self.transposable = layout
+        (self.out_features, self.in_features), (self.n, self.m, self.transposable) = layout
         self.values = nn.Parameter(torch.empty(layout.values_shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
         self.register_buffer("bitmap", torch.empty(layout.bitmap_shape, device=device, dtype=torch.uint8))

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from . import _tensor_cores
 from ._mask import Mask
-from ._product import autocast, is_traced, refuse_forward_mode
+from ._ops import tensor_cores
+from ._ops.autograd import autocast, is_traced, refuse_forward_mode
 from .dense import dense_weight, reset_bias, take_over
 from .layer import StructuredLinear
 
@@ -86,8 +86,8 @@ class TransposableSparseLinear(StructuredLinear):
         compressed = []
         if self.keep_compressed and not is_traced():
             need_dx = x.requires_grad and torch.is_grad_enabled()
-            compressed = _tensor_cores.kept_compressed(self, weight, (self.unmasked, self.mask.keep), need_dx)
-        y = _tensor_cores.sparse_matmul(x.reshape(-1, self.in_features), weight, *compressed)
+            compressed = tensor_cores.kept_compressed(self, weight, (self.unmasked, self.mask.keep), need_dx)
+        y = tensor_cores.sparse_matmul(x.reshape(-1, self.in_features), weight, *compressed)
         y = y.view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
@@ -98,12 +98,12 @@ class TransposableSparseLinear(StructuredLinear):
         return (
             (self.mask.n, self.mask.m) == (2, 4)
             and x.dtype == weight.dtype
-            and _tensor_cores.is_eligible(x)
-            and _tensor_cores.gains(x.numel() // self.in_features, weight, self.keep_compressed)
+            and tensor_cores.is_eligible(x)
+            and tensor_cores.gains(x.numel() // self.in_features, weight, self.keep_compressed)
         )
 
     def _load_from_state_dict(self, *args: Any) -> None:
-        _tensor_cores.forget(self)
+        tensor_cores.forget(self)
         super()._load_from_state_dict(*args)
 
     def _weights(self) -> Sequence[Tensor]:

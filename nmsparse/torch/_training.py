@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._checks import check_integer
+from .._core.checks import check_integer
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
 from ._mask import Descent

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ._mask import Mask
+from ._ops.autograd import is_traced
 from ._pretrained import prepare_saving
-from ._product import is_traced
 from ._reminder import watch
 from ._sharded import is_sharded
 from ._weight import WRITE_ERROR, lazy_weight

@@ -5,14 +5,14 @@ After this import, ``from_pretrained`` and ``save_pretrained`` know packed check
 
 from typing import Any
 
-from .._extras import needs_extra
+from .._core.extras import needs_extra
 
 with needs_extra("llm", "nmsparse.transformers"):
-    from . import _loading, _saving
+    from .._hf import loading, saving
     from ._callback import AdvanceCallback
 
-_loading.register()
-_saving.register()
+loading.register()
+saving.register()
 
 __all__ = ["AdvanceCallback", "with_lora_support"]
 

@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .._checks import MAX_M
+from .._core.checks import MAX_M
 from ..torch import KSLinear, PackedLinear, TransposableSparseLinear
 from ..torch.dense import dense_weight, is_conv1d
 from ..torch.layer import StructuredLinear

@@ -8,7 +8,7 @@ import torch
 
 import nmsparse as nm
 import nmsparse.torch as nmt
-from nmsparse import _arrays
+from nmsparse._core import arrays
 
 AT_MOST = 3
 ROUNDS, REPEATS = 25, 20
@@ -53,7 +53,7 @@ TABLES = [array_calls, layer_calls]
 
 
 def borrow_and_give(x):
-    with _arrays.borrow(x=x) as call:
+    with arrays.borrow(x=x) as call:
         return call.give(call.empty(x.shape, call.arrays[0].dtype))
 
 

@@ -10,9 +10,19 @@ from numba import float32, uint8, uint32
 from torch.nn.functional import linear
 
 import nmsparse as nm
-from nmsparse._cpu import team
 from nmsparse._cpu.packed.registers import MOST_LANES
-from nmsparse._cpu.simd import clear, lane_sum, load, local, multiply_add, pointer, prefetch, store, view
+from nmsparse._cpu.runtime import team
+from nmsparse._cpu.runtime.simd import (
+    clear,
+    lane_sum,
+    load,
+    local,
+    multiply_add,
+    pointer,
+    prefetch,
+    store,
+    view,
+)
 from tests.benchmarks.harness import name_of
 
 BATCH = 512

@@ -20,7 +20,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from nmsparse.checkpoint.source import open_checkpoint
+from nmsparse.checkpoint.read.source import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
 REPEATS = 3

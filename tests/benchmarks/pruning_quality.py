@@ -18,10 +18,10 @@ import transformers
 
 import nmsparse.transformers  # noqa: F401
 from nmsparse import cli
-from nmsparse._models.measures import perplexity
-from nmsparse._models.windows import evaluation_windows
-from nmsparse.checkpoint.model import open_model, reader
-from nmsparse.checkpoint.source import open_checkpoint
+from nmsparse._calibration.data.windows import evaluation_windows
+from nmsparse._calibration.metrics import perplexity
+from nmsparse.checkpoint.read.model import open_model, reader
+from nmsparse.checkpoint.read.source import open_checkpoint
 from tests.benchmarks import questions
 
 NEW_TOKENS, ROUNDS = 16, 5

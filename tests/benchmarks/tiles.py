@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import nmsparse as nm
-from nmsparse import _arrays, _planning
+from nmsparse._core import arrays
 from nmsparse._cuda.ks import ks_cublas, ks_forward, ks_monarch, ks_tiling
 from nmsparse._cuda.packed import product
+from nmsparse._dispatch import plans
 from tests import emulator
 from tests.benchmarks import gpu_packed
 from tests.benchmarks.kronecker import MONARCH, PAPER_BATCH, assert_close, by_einsum, operands
@@ -42,7 +43,7 @@ def neighbours(tiling):
 
 
 def multiply(x, w, tiling):
-    with _arrays.borrow(x=x, w=w) as call:
+    with arrays.borrow(x=x, w=w) as call:
         y = call.empty((len(x), w.numel() // w.shape[2]), call.arrays[0].dtype)
         ks_forward.multiply(*call.arrays, y, tiling)
         return call.give(y)
@@ -52,7 +53,7 @@ def sweep_tiles(bench):
     for pattern in [(1, 32, 32, 1)] if bench.tiny else PATTERNS:
         _, b, c, d = pattern
         x, (w,) = operands(bench, [pattern], 8 if bench.tiny else PAPER_BATCH, torch.bfloat16)
-        dtype, expected, calls = _arrays.bfloat16(), by_einsum(x, w), {}
+        dtype, expected, calls = arrays.bfloat16(), by_einsum(x, w), {}
         first = next(ks_tiling.forward(dtype, b, c, ks_tiling.tile_strands(dtype, d, batch_inner=False)))
         for tiling in [None, *neighbours(first)][: 2 if bench.tiny else None]:
             try:
@@ -72,12 +73,12 @@ def compare_routes(bench, name, call, module, setting, choices):
     """Time ``call`` as it is, and with each of the named ``choices`` in place of a module's ``setting``."""
 
     def with_choice(value, own_plans):
-        with mock.patch.object(module, setting, value), mock.patch.object(_planning, "find_plan", own_plans):
+        with mock.patch.object(module, setting, value), mock.patch.object(plans, "find_plan", own_plans):
             return call()
 
     calls = {"rule": call}
     for choice, value in choices.items():
-        calls[choice] = partial(with_choice, value, cache(_planning.find_plan.__wrapped__))
+        calls[choice] = partial(with_choice, value, cache(plans.find_plan.__wrapped__))
     for choice in choices:
         assert_close(calls[choice](), call())
     bench.report_times("routes", name, bench.compare(calls))

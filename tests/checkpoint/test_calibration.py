@@ -10,8 +10,10 @@ import torch
 import transformers
 
 import nmsparse as nm
-from nmsparse._models import distillation, memory, pruner
-from nmsparse.checkpoint import prune_checkpoint, shards, unpack_checkpoint
+from nmsparse._calibration import memory
+from nmsparse._calibration.fit import distillation, pruner
+from nmsparse.checkpoint import prune_checkpoint, unpack_checkpoint
+from nmsparse.checkpoint.read import shards
 from nmsparse.pruning.layer import prune_with_mask
 from tests.tiny_models import contents, make_model, make_text, make_tokenizer, save_model, stored_tensors
 

@@ -15,7 +15,8 @@ import pytest
 import safetensors.numpy
 
 import nmsparse as nm
-from nmsparse.checkpoint import check_checkpoint, prune_checkpoint, writer
+from nmsparse.checkpoint import check_checkpoint, prune_checkpoint
+from nmsparse.checkpoint.write import writer
 from nmsparse.cli import main
 from tests.tiny_models import contents, save_sharded, save_tensors, weights
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse import _arrays
+from nmsparse._core import arrays
 from nmsparse.cli import main
 from nmsparse.cli.validation_cases import all_cases
 from tests.cuda import sass
@@ -53,7 +53,7 @@ def test_a_wrong_kernel_fails_the_command(capsys, monkeypatch, name, wrong, only
 
 
 def test_a_missing_gpu_is_reported_and_fails_only_when_asked_for(capsys, monkeypatch):
-    monkeypatch.setattr(_arrays, "cuda_problem", lambda: "no driver")
+    monkeypatch.setattr(arrays, "cuda_problem", lambda: "no driver")
     assert main(["validate", "--only", "apply_mask"]) == 0
     assert "No GPU was checked: no driver" in capsys.readouterr().out
     assert main(["validate", "--device", "cuda"]) == 1

@@ -6,9 +6,9 @@ import sys
 import numba
 import pytest
 
-from nmsparse._cpu import cache
 from nmsparse._cpu.ks import kernels
 from nmsparse._cpu.masks import exact, nm
+from nmsparse._cpu.runtime import cache
 
 PACKAGE = {
     "__init__": "",
@@ -17,7 +17,7 @@ PACKAGE = {
     "relay": "from .limits import (  # a comment\n    STEP,\n)",
     "factory": "def make(step, scale):\n    return lambda value: step(value) * scale",
     "entry": """
-from nmsparse._cpu import jit
+from nmsparse._cpu.runtime import jit
 from . import factory, relay
 add = jit.kernel(factory.make(jit.inline(lambda value: value + relay.STEP), 1))
 """,
@@ -70,10 +70,12 @@ def test_our_kernels_depend_on_their_constants_and_not_on_each_other():
     def sources(kernel):
         return {name.removeprefix("nmsparse.") for name in cache.sources_of(kernel)}
 
-    assert {"_scores", "_cpu.masks.exact", "_cpu.simd", "_cpu.jit"} <= sources(exact._exact_range)
-    assert "_checks" in sources(nm._nm_range)
+    assert {"_core.scores", "_cpu.masks.exact", "_cpu.runtime.simd", "_cpu.runtime.jit"} <= sources(
+        exact._exact_range
+    )
+    assert "_core.checks" in sources(nm._nm_range)
     assert not {"_cpu.masks.greedy", "_cpu.ks.kernels"} & sources(exact._exact_range)
-    assert not {"_scores", "_cpu.masks.exact"} & sources(kernels.forward)
+    assert not {"_core.scores", "_cpu.masks.exact"} & sources(kernels.forward)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import nmsparse as nm
-from nmsparse._arrays import Layout
-from nmsparse._cpu import team, threads
+from nmsparse._core.arrays import Layout
 from nmsparse._cpu.ks import operands, steps
+from nmsparse._cpu.runtime import team, threads
 from tests.cpu.guards import guarded, posix
 from tests.cpu.ks_routes import BY_TILES, IN_PLACE, check
 from tests.kronecker.ks_cases import F32, VIEWS, case, expected, far_apart

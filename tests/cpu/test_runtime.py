@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._cpu import records, threads
 from nmsparse._cpu.ks import gradient, product, sections
+from nmsparse._cpu.runtime import records, threads
 from tests.kronecker.ks_cases import Case, expected
 from tests.masks.mask_cases import weights
 

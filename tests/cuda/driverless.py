@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from nmsparse._arrays import call, devices, tensors
+from nmsparse._core.arrays import call, devices, tensors
 from nmsparse._cuda import runtime
 from tests.emulator import host_runtime
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse import _scores
+from nmsparse._core import scores
 from nmsparse._cuda import runtime
 from tests.cuda import sass
 
@@ -85,6 +85,6 @@ def test_plan_and_pattern_check_build(architecture):
 
 def test_both_back_ends_use_the_same_constants():
     source = runtime.source("exact.cu") + runtime.source("tsenor.cu")
-    for name, value in vars(_scores).items():
+    for name, value in vars(scores).items():
         if name.isupper() and name != "DIAGONAL_NOISE":
             assert float(re.search(rf"constexpr \w+ {name} = ([\de.-]+)f?;", source)[1]) == value

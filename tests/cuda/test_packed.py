@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
+from nmsparse._core.packed_operand import Packed
+from nmsparse._core.scheme import Scheme
 from nmsparse._cuda import packed as kernels
 from nmsparse._cuda import runtime
 from nmsparse._cuda.packed import product
-from nmsparse._operands import Packed
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, VIEWS, assert_exact, far_apart
 from tests.packed import routines
 
@@ -27,7 +28,7 @@ def sparse_matrix(shape, n, m, dtype):
     w = np.where(mask, whole_numbers(shape, dtype), dtype.type(0))
     values, bitmap = nm.reference.pack(w, n, m, mask=mask)
     values[nm.reference.pack(mask, n, m)[0] == 0] = np.nan
-    return w.astype(F64), Packed(values, bitmap, shape[1], n, m, False)
+    return w.astype(F64), Packed(values, bitmap, shape[1], Scheme(n, m, False))
 
 
 def put(device, packed):
@@ -45,7 +46,9 @@ def check_products(device, w, packed, batch, dtype=BF16, view=np.asarray, direct
 
 def check_weight_grad(device, w, packed, batch, dtype=BF16, view=np.asarray):
     dy, x = (whole_numbers((batch, size), dtype, seed=1) for size in w.shape)
-    _, wanted = nm.reference.nm_matmul_grad(x, packed.values, packed.bitmap, w.shape, packed.n, packed.m, dy)
+    _, wanted = nm.reference.nm_matmul_grad(
+        x, packed.values, packed.bitmap, w.shape, packed.scheme.n, packed.scheme.m, dy
+    )
     dw = put(device, packed._replace(values=np.full(wanted.shape, np.nan, packed.values.dtype)))
     routines.nm_weight_grad(kernels, device.put(view(x)), device.put(view(dy)), dw)
     assert_exact(device, dw.values, wanted, packed.values.dtype)
@@ -156,7 +159,7 @@ def test_one_bit_too_many_is_found(cuda_device, n, m):
             bits[row] = False
         bits[row, column] = trial > 0
         bitmap, transposable = np.packbits(bits, axis=1, bitorder="little"), trial % 6 != 4
-        found = kernels.nm_check(Packed(None, cuda_device.put(bitmap), columns, n, m, transposable))
+        found = kernels.nm_check(Packed(None, cuda_device.put(bitmap), columns, Scheme(n, m, transposable)))
         assert found == is_sound(bitmap, columns, n, m, transposable), trial
 
 

@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
+from nmsparse._core.packed_operand import Packed
+from nmsparse._core.scheme import Scheme
 from nmsparse._cuda import packed as kernels
 from nmsparse._cuda import plans
 from nmsparse._cuda.packed import product
-from nmsparse._operands import Packed
 from tests.cuda import sass
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
 from tests.packed import routines
@@ -33,7 +34,7 @@ def matrix(dtype, n=8, m=16, shape=(SIDE, SIDE)):
         sass.hollow((rows, -(-columns // m) * n), dtype),
         sass.hollow((rows, -(-columns // 8)), "u1"),
     )
-    return Packed(values, bitmap, columns, n, m, True)
+    return Packed(values, bitmap, columns, Scheme(n, m, True))
 
 
 def product_launches(packed, batch, dtype=BF16, transposed=False):

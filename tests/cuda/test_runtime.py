@@ -12,7 +12,7 @@ from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import compiler
 from packaging.version import Version
 
-from nmsparse import _arrays
+from nmsparse._core import arrays
 from nmsparse._cuda import runtime
 from tests.kronecker.ks_cases import BF16, case
 
@@ -67,7 +67,7 @@ def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
     assert (type(struct), struct.size, struct.tobytes()) == (np.ndarray, 1, view.tobytes())
     assert function.max_dynamic_shared_size_bytes == 99_000
 
-    room = _arrays.Layout.contiguous((4,), BF16)
+    room = arrays.Layout.contiguous((4,), BF16)
     prepared = runtime.prepare(launch.kernel, 7, 256, [room, view, None, room, np.int32(3)], shared=512)
     for addresses in (1 << 40, 512), (256, 1 << 47):
         runtime.repeat(prepared, addresses)

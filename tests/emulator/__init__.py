@@ -1,7 +1,8 @@
 """Runs the unchanged CUDA source on the host, under sanitizers. See docs/cuda.md."""
 
-from nmsparse import _backends, _cuda
+from nmsparse import _cuda
 from nmsparse._cuda import runtime
+from nmsparse._dispatch import backends
 
 from . import host_runtime
 from .errors import KernelFault, LaunchRefused
@@ -12,6 +13,6 @@ __all__ = ["KernelFault", "LaunchRefused", "install", "launch_source"]
 
 def install(monkeypatch):
     """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
-    monkeypatch.setattr(_backends, "select", lambda on_gpu: _cuda)
+    monkeypatch.setattr(backends, "select", lambda on_gpu: _cuda)
     for name in ("address", "cublas", "empty", "flag", "is_capturing", "launch", "limits", "repeat", "view"):
         monkeypatch.setattr(runtime, name, getattr(host_runtime, name))

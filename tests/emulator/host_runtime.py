@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from nmsparse import _arrays
+from nmsparse._core import arrays
 from nmsparse._cuda import runtime
 
 from . import build, cublas_twin
@@ -33,7 +33,7 @@ def address(array):
 
 
 def view(layout, address):
-    return _arrays.view_at(np, layout, address)
+    return arrays.view_at(np, layout, address)
 
 
 def cublas():

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nmsparse as nm
-from nmsparse import _constrained, reference
+from nmsparse import reference
+from nmsparse.masks import constrained
 from tests.masks.mask_cases import DTYPES, KINDS, assert_exactly_n, blocks, views, weights
 
 SOLVERS = {name: partial(nm.transposable_mask, solver=name) for name in ("exact", "tsenor", "greedy")}
@@ -108,7 +109,7 @@ def test_slabs_and_layouts_change_nothing(name, monkeypatch):
     call = partial(FUNCTIONS[name], n=2, m=4, signed=True, pad=True)
     whole = [call(view.copy(), within=within) for view in views(w)]
     for size in 100, 600:
-        monkeypatch.setattr(_constrained, "_HOST_SLAB", size)
+        monkeypatch.setattr(constrained, "_HOST_SLAB", size)
         for view, expected in zip(views(w), whole, strict=True):
             assert (call(view, within=np.asfortranarray(within)) == expected).all()
         broken = w.copy()

@@ -7,9 +7,6 @@ import numba
 import numpy as np
 from numba import int64
 
-from nmsparse._cpu import processor
-from nmsparse._cpu.formats import format_of
-from nmsparse._cpu.jit import inline
 from nmsparse._cpu.packed.registers import (
     STEP,
     add_dot_products,
@@ -18,7 +15,10 @@ from nmsparse._cpu.packed.registers import (
     load_registers,
     with_constant_format,
 )
-from nmsparse._cpu.simd import pointer, store
+from nmsparse._cpu.runtime import processor
+from nmsparse._cpu.runtime.floats import format_of
+from nmsparse._cpu.runtime.jit import inline
+from nmsparse._cpu.runtime.simd import pointer, store
 from tests.cpu import ks_routes
 from tests.devices import Host
 from tests.kronecker.ks_cases import BF16, F16, F32, F64

@@ -1,6 +1,6 @@
 """A back end's planned products on arrays, with none of the public functions' checks."""
 
-from nmsparse._arrays import Layout, take_apart
+from nmsparse._core.arrays import Layout, take_apart
 
 
 def _taken_apart(*arrays):

@@ -13,11 +13,13 @@ import pytest
 import torch
 
 import nmsparse as nm
-from nmsparse import _cpu, _planning
-from nmsparse._cpu import processor, team, threads
+from nmsparse import _cpu
+from nmsparse._core.packed_operand import Packed
+from nmsparse._core.scheme import Scheme
 from nmsparse._cpu.packed import batch as tiling
 from nmsparse._cpu.packed import convert
-from nmsparse._operands import Packed
+from nmsparse._cpu.runtime import processor, team, threads
+from nmsparse._dispatch import plans
 from tests.cpu.guards import guarded, posix
 from tests.devices import Host
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, far_apart
@@ -67,7 +69,7 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(guarded_scratch, seed):
             np.sort(bitmap, axis=1),
         )
         values, bitmap, w = (guarded(array, seed < 4) for array in (values, kinds[rng.integers(4)], w))
-        packed, batch = Packed(values, bitmap, shape[1], n, m, True), int(rng.choice([1, 5, 20, 140]))
+        packed, batch = Packed(values, bitmap, shape[1], Scheme(n, m, True)), int(rng.choice([1, 5, 20, 140]))
         dy, x = (guarded(whole_numbers((batch, size), dtype), seed < 4) for size in shape)
         routines.nm_matmul(_cpu, x, packed, dy, False)
         routines.nm_matmul(_cpu, dy, packed, x, True)
@@ -124,7 +126,7 @@ def test_scratch_memory_does_not_grow_with_the_batch(monkeypatch):
 
 
 def results():
-    _planning.find_plan.cache_clear()  # A plan is cut for a number of threads.
+    plans.find_plan.cache_clear()  # A plan is cut for a number of threads.
     rng = np.random.default_rng(0)
     _, mask = sparse((528, 1040), 8, 16)
     p = nm.pack(mask * rng.standard_normal(mask.shape, F32), 8, 16)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import nmsparse as nm
 import nmsparse.torch as nmt
-from nmsparse.torch._ks_ops import ks_matmul
+from nmsparse.torch._ops.ks import ks_matmul
 
 CHAINS = {
     "one": [(2, 3, 5, 2)],

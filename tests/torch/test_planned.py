@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import nmsparse.torch as nmt
-from nmsparse import _planning
+from nmsparse._dispatch import plans
 from tests.torch.test_ks_linear import seed  # noqa: F401
 
 VIEWS = {
@@ -70,13 +70,13 @@ def test_later_calls_give_bfloat16_and_can_be_exported(layer):
 
 
 def test_layers_of_one_shape_share_a_plan_and_few_plans_are_kept(layer):
-    plans, x = _planning.find_plan.cache_info, torch.ones(16)
+    cached, x = plans.find_plan.cache_info, torch.ones(16)
     for each in layer, layer, copy.deepcopy(layer):
         each(x)
-    assert (plans().hits, plans().currsize) == (2, 1)
-    for length in range(_planning.KEPT_PLANS + 1):
+    assert (cached().hits, cached().currsize) == (2, 1)
+    for length in range(plans.KEPT_PLANS + 1):
         layer(x.expand(0, length, 16))
-    assert plans().currsize == _planning.KEPT_PLANS
+    assert cached().currsize == plans.KEPT_PLANS
 
 
 def test_a_parametrised_factor_is_used():

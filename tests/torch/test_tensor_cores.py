@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import nmsparse.torch as nmt
-from nmsparse.torch import _cusparselt, _tensor_cores
+from nmsparse.torch._ops import cusparselt, tensor_cores
 from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
 
 
@@ -73,14 +73,14 @@ class HostLibrary:
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(_tensor_cores, "gains", lambda *_: True)
+    monkeypatch.setattr(tensor_cores, "gains", lambda *_: True)
 
 
 @pytest.fixture
 def library(sparse_products, monkeypatch):
     host = HostLibrary()
-    monkeypatch.setattr(_cusparselt, "library", lambda: host)
-    monkeypatch.setattr(_cusparselt, "_per_thread", threading.local())
+    monkeypatch.setattr(cusparselt, "library", lambda: host)
+    monkeypatch.setattr(cusparselt, "_per_thread", threading.local())
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0))
     return host
 
@@ -104,11 +104,11 @@ def sparse_products(monkeypatch, any_size):
         calls.append(packed.shape)
         return (packed @ dense).T.contiguous() if transpose_result else packed @ dense
 
-    monkeypatch.setattr(_cusparselt, "library", lambda: None)
+    monkeypatch.setattr(cusparselt, "library", lambda: None)
     monkeypatch.setattr(torch, "_cslt_compress", compress)
     monkeypatch.setattr(torch, "_cslt_sparse_mm", multiply)
-    monkeypatch.setattr(_tensor_cores, "has_tensor_cores", lambda device: True)
-    monkeypatch.setattr(_tensor_cores, "is_eligible", lambda x: x.dtype == torch.bfloat16)
+    monkeypatch.setattr(tensor_cores, "has_tensor_cores", lambda device: True)
+    monkeypatch.setattr(tensor_cores, "is_eligible", lambda x: x.dtype == torch.bfloat16)
     return calls
 
 
@@ -141,12 +141,12 @@ def test_the_sparse_operator_passes_opcheck_and_gradcheck():
         torch.randn(3, 8, dtype=torch.float64, requires_grad=True),
         layer.to_dense().detach().requires_grad_(),
     )
-    assert set(torch.library.opcheck(_tensor_cores.sparse_matmul, (x, w)).values()) == {"SUCCESS"}
-    assert torch.autograd.gradcheck(lambda x, w: _tensor_cores.sparse_matmul(x, layer.mask(w)), (x, w))
+    assert set(torch.library.opcheck(tensor_cores.sparse_matmul, (x, w)).values()) == {"SUCCESS"}
+    assert torch.autograd.gradcheck(lambda x, w: tensor_cores.sparse_matmul(x, layer.mask(w)), (x, w))
 
 
 def test_a_gpu_without_sparse_tensor_cores_warns(sparse_products, monkeypatch):
-    monkeypatch.setattr(_tensor_cores, "has_tensor_cores", lambda device: False)
+    monkeypatch.setattr(tensor_cores, "has_tensor_cores", lambda device: False)
     layer = nmt.TransposableSparseLinear(16, 16, dtype=torch.bfloat16)
     with pytest.warns(UserWarning, match="masked dense products"):
         assert_matches_the_masked_product(layer, layer, torch.randn(8, 16, dtype=torch.bfloat16))
@@ -154,7 +154,7 @@ def test_a_gpu_without_sparse_tensor_cores_warns(sparse_products, monkeypatch):
 
 
 def test_a_plan_is_built_once_for_each_shape_and_few_are_kept(library, monkeypatch):
-    monkeypatch.setattr(_cusparselt, "MAX_PLANS", 2)
+    monkeypatch.setattr(cusparselt, "MAX_PLANS", 2)
     layer = nmt.TransposableSparseLinear(20, 48, dtype=torch.bfloat16)
     for _ in range(3):
         assert_matches_the_masked_product(layer, layer, torch.randn(5, 20, dtype=torch.bfloat16))
@@ -183,10 +183,10 @@ def test_a_failure_in_cusparselt_raises(library):
     ],
 )
 def test_small_products_stay_dense(vectors, side, keep_compressed, is_sparse, monkeypatch):
-    monkeypatch.setattr(_tensor_cores, "is_eligible", lambda x: True)
+    monkeypatch.setattr(tensor_cores, "is_eligible", lambda x: True)
     layer = nmt.TransposableSparseLinear(side, side, False, "meta")
     layer.keep_compressed = keep_compressed
-    monkeypatch.setattr(_tensor_cores, "has_tensor_cores", lambda device: False)
+    monkeypatch.setattr(tensor_cores, "has_tensor_cores", lambda device: False)
     with torch.profiler.profile() as profile:
         layer(torch.empty(vectors, side, device="meta"))
     assert any(event.name == "nmsparse::sparse_matmul" for event in profile.events()) == is_sparse
@@ -226,7 +226,7 @@ def test_on_request_the_weight_is_compressed_once_for_each_update(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("batch", "in_features", "out_features"), [(64, 128, 256), (5, 20, 48)])
 def test_on_sparse_tensor_cores(batch, in_features, out_features, dtype):
-    if not _tensor_cores.has_tensor_cores(torch.device("cuda")):
+    if not tensor_cores.has_tensor_cores(torch.device("cuda")):
         pytest.skip("needs cuSPARSELt and compute capability 8.0")
     layer = nmt.TransposableSparseLinear(in_features, out_features, device="cuda", dtype=dtype)
     x = torch.randn(batch, in_features, device="cuda", dtype=dtype) / 4

@@ -22,7 +22,7 @@ from transformers.quantizers import auto
 import nmsparse as nm
 import nmsparse.torch as nmt
 import nmsparse.transformers
-from nmsparse import _stored
+from nmsparse.packed import encodings
 from nmsparse.torch import _pretrained
 from nmsparse.torch.layer import StructuredLinear
 from tests.tiny_models import make_model
@@ -69,10 +69,10 @@ def write_twins(folder, model, chosen, transposed=False, rename=str):
         if w.ndim == 2 and chosen(name):
             w *= nm.transposable_mask(w, 2, 4)
             p = nm.pack(w.T if transposed else w, 2, 4)
-            packed |= {name: p.values, _stored.bitmap_key(name): p.bitmap}
-            entries[name] = _stored.PackedTensor(p.shape, 2, 4, True, transposed)
+            packed |= {name: p.values, encodings.bitmap_key(name): p.bitmap}
+            entries[name] = encodings.PackedTensor(p.shape, 2, 4, True, transposed)
     assert entries
-    described = config | {"quantization_config": _stored.describe(entries)}
+    described = config | {"quantization_config": encodings.describe(entries)}
     return write(folder / "dense", config, dense), write(folder / "packed", described, packed)
 
 
@@ -349,7 +349,7 @@ def test_a_dense_model_from_a_packed_config_is_saved_as_dense(llama, tmp_path):
 
 def test_the_command_is_told_of_layers_that_it_cannot_read(mixed):
     with pytest.raises(ValueError, match=r"only nmsparse\.transformers loads"):
-        _stored.packed_tensors(read(mixed)[0]["quantization_config"], mixed)
+        encodings.packed_tensors(read(mixed)[0]["quantization_config"], mixed)
 
 
 def test_what_would_not_load_is_not_saved(tmp_path):

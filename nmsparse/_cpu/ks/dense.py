@@ -16,10 +16,10 @@ from llvmlite import ir
 from numba import int64, uint32
 from numba.core import cgutils, types
 
-from ..jit import address_of_routine, apart, inline
-from ..processor import HAS_AVX512, LINE_BYTES
-from ..records import read_record
-from ..simd import (
+from ..runtime.jit import address_of_routine, apart, inline
+from ..runtime.processor import HAS_AVX512, LINE_BYTES
+from ..runtime.records import read_record
+from ..runtime.simd import (
     I64,
     Static,
     emit_call,

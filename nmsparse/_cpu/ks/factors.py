@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from numba import uint8
 
-from ..jit import apart, helper, inline
-from ..networks import columns_of
-from ..processor import LINE_BYTES
-from ..records import call_routine
-from ..simd import (
+from ..runtime.jit import apart, helper, inline
+from ..runtime.networks import columns_of
+from ..runtime.processor import LINE_BYTES
+from ..runtime.records import call_routine
+from ..runtime.simd import (
     Vector,
     clear,
     emit_load,
@@ -23,7 +23,7 @@ from ..simd import (
     primitive,
     store,
 )
-from ..tiles import line_length
+from ..runtime.tiles import line_length
 from .dense import PANEL_BYTES, PANEL_LINES, panels_for
 from .lookahead import take
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import Layout, Routine, accumulator
-from ..processor import LINE_BYTES
-from ..records import KEPT_PLANS, address, view
-from ..threads import aligned_zeros, thread_count
+from ..._core.arrays import Layout, Routine, accumulator
+from ..runtime.processor import LINE_BYTES
+from ..runtime.records import KEPT_PLANS, address, view
+from ..runtime.threads import aligned_zeros, thread_count
 from . import kernels, operands, sections, steps
 from .dense import dense_routine
 from .factors import NARROW_BLOCK

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from numba import int64, uint8
 
-from ..jit import helper, inline
-from ..processor import LINE_BYTES
-from ..records import call_routine, read_record
-from ..simd import load, local, pointer, store
-from ..team import team_kernel
+from ..runtime.jit import helper, inline
+from ..runtime.processor import LINE_BYTES
+from ..runtime.records import call_routine, read_record
+from ..runtime.simd import load, local, pointer, store
+from ..runtime.team import team_kernel
 from .lookahead import QUEUE_FIELDS, aim, restart
 from .stretches import Stretches, locate
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64, uint32
 
-from ..._arrays import Layout
-from ..formats import format_of
-from ..jit import helper, inline, kernel
-from ..records import as_row, read_record
-from ..simd import itemsize, local, pointer
-from ..team import team_kernel
-from ..tiles import Vectors, line_length, load_tile, store_tile
+from ..._core.arrays import Layout
+from ..runtime.floats import format_of
+from ..runtime.jit import helper, inline, kernel
+from ..runtime.records import as_row, read_record
+from ..runtime.simd import itemsize, local, pointer
+from ..runtime.team import team_kernel
+from ..runtime.tiles import Vectors, line_length, load_tile, store_tile
 from .dense import PANEL_ROWS
 from .factors import Engine, Factor, Tile, add_weight_gradient, apply_factor, apply_to_vector
 from .lookahead import QUEUE_FIELDS, aim, restart

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._arrays import Layout, accumulator
-from ..processor import LINE_BYTES
+from ..._core.arrays import Layout, accumulator
+from ..runtime.processor import LINE_BYTES
 from .dense import PANEL_BYTES
 from .sections import Patterns, Tiling
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import Layout, Routine, accumulator, on_views
-from ..processor import LINE_BYTES
-from ..records import KEPT_PLANS, address, view
-from ..threads import scratch
+from ..._core.arrays import Layout, Routine, accumulator, on_views
+from ..runtime.processor import LINE_BYTES
+from ..runtime.records import KEPT_PLANS, address, view
+from ..runtime.threads import scratch
 from . import kernels, operands, sections, steps
 from .dense import dense_routine
 from .stretches import for_product, run_stretches

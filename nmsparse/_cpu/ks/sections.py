@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..processor import LINE_BYTES
+from ..runtime.processor import LINE_BYTES
 from .dense import PANEL_LINES, count_steps
 
 Patterns = tuple[tuple[int, ...], ...]

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._arrays import Layout
-from ..processor import LINE_BYTES
-from ..records import address, as_row
-from ..threads import aligned_empty
+from ..._core.arrays import Layout
+from ..runtime.processor import LINE_BYTES
+from ..runtime.records import address, as_row
+from ..runtime.threads import aligned_empty
 from . import sections
 from .dense import PANEL_LINES, PANEL_ROWS, count_steps, dense_routine, panels_for
 from .in_place import ARRAYS, NOTHING, Rows, Schedule, Step, run_steps

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..._arrays import serving_torch
-from ..jit import inline
-from ..team import run_on_team
-from ..threads import MAX_CYCLES_PER_PART, thread_count
+from ..._core.arrays import serving_torch
+from ..runtime.jit import inline
+from ..runtime.team import run_on_team
+from ..runtime.threads import MAX_CYCLES_PER_PART, thread_count
 
 # A product's stretches: enough that the threads end together, and each long enough to prefetch within it.
 _PER_THREAD, _MIN_CYCLES = 8, 200_000

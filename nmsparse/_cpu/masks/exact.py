@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import float32, int32, int64, uint8, uint32
 
-from ..._scores import (
+from ..._core.scores import (
     CLAMP,
     DIAGONAL_NOISE,
     LONE_OUTLIER,
@@ -15,9 +15,9 @@ from ..._scores import (
     ZOOM,
     ZOOMED_NOISE,
 )
-from ..jit import helper, inline
-from ..networks import LANES
-from ..simd import (
+from ..runtime.jit import helper, inline
+from ..runtime.networks import LANES
+from ..runtime.simd import (
     bits,
     clear,
     convert,
@@ -254,7 +254,7 @@ def _solve_scores(
 
 @helper
 def exact(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
-    """Solve one group of blocks. ``nmsparse._scores`` explains the scaling and the second pass."""
+    """Solve one group of blocks. ``_core/scores.py`` explains the scaling and the second pass."""
     n, m = settings.n, settings.m
     magnitudes, scores, noise_table = pointer(work, float32), sheet(work, 1, width), sheet(work, 2, width)
     kept, zoomed = local(uint8, width, width), local(uint8, width, width)

@@ -12,9 +12,9 @@ import numpy as np
 from numba import float32, int32, uint8
 from numba.core import types
 
-from ..jit import inline
-from ..networks import LANES, emit_line, interleave
-from ..simd import Vector, local, maximum, primitive, splat, store, view
+from ..runtime.jit import inline
+from ..runtime.networks import LANES, emit_line, interleave
+from ..runtime.simd import Vector, local, maximum, primitive, splat, store, view
 from .groups import Settings, block_kernel, get, put, scale_to, solve_blocks
 from .strips import STRIP_STRIDE
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numba import float32, int32, uint8
 
-from ..jit import helper, inline
-from ..networks import LANES
-from ..simd import (
+from ..runtime.jit import helper, inline
+from ..runtime.networks import LANES
+from ..runtime.simd import (
     bits,
     convert,
     count_bits,

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, int32, int64, uint8
 
-from ..._scores import team_width
-from ..jit import helper, inline, kernel
-from ..networks import LANES, deinterleave, interleave, middle_pair, sort_line
-from ..records import call_routine
-from ..simd import Static, load, local, maximum, pointer, prefetch, size, splat, store, view, where
-from ..strided import NONE_FOUND, describe, first_found, matrices
-from ..threads import run_in_parts, scratch
+from ..._core.scores import team_width
+from ..runtime.jit import helper, inline, kernel
+from ..runtime.networks import LANES, deinterleave, interleave, middle_pair, sort_line
+from ..runtime.records import call_routine
+from ..runtime.simd import Static, load, local, maximum, pointer, prefetch, size, splat, store, view, where
+from ..runtime.strided import NONE_FOUND, describe, first_found, matrices
+from ..runtime.threads import run_in_parts, scratch
 from .strips import MAGNITUDE, STRIP_COLUMNS, STRIP_STRIDE, start_of_block, store_strip, strip_loader
 
 LOWEST = -(2**31)

@@ -11,11 +11,11 @@ import numpy as np
 from llvmlite import ir
 from numba import int64, uint8
 
-from ..._checks import MAX_M
-from ..formats import SIGNED, magnitude_bits
-from ..jit import helper, inline, kernel
-from ..records import address
-from ..simd import (
+from ..._core.checks import MAX_M
+from ..runtime.floats import SIGNED, magnitude_bits
+from ..runtime.jit import helper, inline, kernel
+from ..runtime.records import address
+from ..runtime.simd import (
     Static,
     bits,
     clear,
@@ -33,8 +33,8 @@ from ..simd import (
     store,
     where,
 )
-from ..strided import NONE_FOUND, address_of, describe, first_found, matrices, word_type
-from ..threads import run_in_parts
+from ..runtime.strided import NONE_FOUND, address_of, describe, first_found, matrices, word_type
+from ..runtime.threads import run_in_parts
 
 _LANES = 32
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numba import uint8
 
-from ..formats import magnitude_bits
-from ..jit import kernel
-from ..records import address
-from ..simd import bits, clear, count_bits, load, local, pointer
-from ..strided import address_of, describe, matrices, word_type
-from ..threads import run_in_parts
+from ..runtime.floats import magnitude_bits
+from ..runtime.jit import kernel
+from ..runtime.records import address
+from ..runtime.simd import bits, clear, count_bits, load, local, pointer
+from ..runtime.strided import address_of, describe, matrices, word_type
+from ..runtime.threads import run_in_parts
 
 _RUN = 4096
 _RUN_WITH_SLACK = _RUN + 64

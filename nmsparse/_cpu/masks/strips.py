@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from numba import float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 
-from ..formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED, from_bfloat16, from_float16
-from ..jit import address_of_routine, helper, inline
-from ..records import read_record
-from ..simd import bits, clear, convert, copy_bytes, load, maximum, pointer, splat, store, view
-from ..strided import Matrices, address_of, gather
+from ..runtime.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, SIGNED, from_bfloat16, from_float16
+from ..runtime.jit import address_of_routine, helper, inline
+from ..runtime.records import read_record
+from ..runtime.simd import bits, clear, convert, copy_bytes, load, maximum, pointer, splat, store, view
+from ..runtime.strided import Matrices, address_of, gather
 
 STRIP_COLUMNS = 1024
 # The slack takes whole-vector accesses at a strip's end, and keeps its rows in different cache sets.

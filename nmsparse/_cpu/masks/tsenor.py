@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numba import float32, int32
 
-from ..._scores import ABSORB_EVERY, EXPONENT_LIMIT, PLAIN_TAU
-from ..jit import helper, inline
-from ..networks import LANES
-from ..simd import clear, convert, local, maximum, minimum, multiply_add, pointer, size, splat, view
+from ..._core.scores import ABSORB_EVERY, EXPONENT_LIMIT, PLAIN_TAU
+from ..runtime.jit import helper, inline
+from ..runtime.networks import LANES
+from ..runtime.simd import clear, convert, local, maximum, minimum, multiply_add, pointer, size, splat, view
 from .greedy import round_and_search
 from .groups import Settings, block_kernel, get, load_scores, put, sheet, solve_blocks
 from .strips import STRIP_STRIDE

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64, uint8
 
-from ..._arrays import Layout, accumulator
-from ..jit import helper, inline
-from ..processor import LINE_BYTES, REGISTER_BYTES
-from ..records import address
-from ..simd import Static, clear, local, pointer, prefetch
-from ..team import run_on_team, team_kernel
-from ..tiles import Vectors, load_tile, staging_pitch
+from ..._core.arrays import Layout, accumulator
+from ..runtime.jit import helper, inline
+from ..runtime.processor import LINE_BYTES, REGISTER_BYTES
+from ..runtime.records import address
+from ..runtime.simd import Static, clear, local, pointer, prefetch
+from ..runtime.team import run_on_team, team_kernel
+from ..runtime.tiles import Vectors, load_tile, staging_pitch
 from .planning import round_up, vector_fields
 from .registers import lanes_of
 from .rows import bit_field

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numba import int64, uint8
 
-from ..._operands import Packed
-from ..formats import magnitude_bits
-from ..jit import inline, kernel
-from ..records import address
-from ..simd import (
+from ..._core.packed_operand import Packed
+from ..runtime.floats import magnitude_bits
+from ..runtime.jit import inline, kernel
+from ..runtime.records import address
+from ..runtime.simd import (
     bits,
     clear,
     convert,
@@ -24,9 +24,9 @@ from ..simd import (
     splat,
     store,
 )
-from ..strided import gather, word_type
-from ..threads import run_in_parts, scratch
-from ..tiles import Vectors, line_length
+from ..runtime.strided import gather, word_type
+from ..runtime.threads import run_in_parts, scratch
+from ..runtime.tiles import Vectors, line_length
 from .planning import vector_fields
 from .rows import (
     Span,
@@ -69,7 +69,10 @@ def nm_check(packed: Packed) -> bool:
     """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
     if packed.columns % 8 and (packed.bitmap[:, -1] >> packed.columns % 8).any():
         return False
-    arguments, bands = (_fields_of(packed), packed.transposable), -(-len(packed.bitmap) // packed.m)
+    arguments, bands = (
+        (_fields_of(packed), packed.scheme.transposable),
+        -(-len(packed.bitmap) // packed.scheme.m),
+    )
     return all(
         run_in_parts(lambda start, stop: _check_bands(*arguments, start, stop), bands, 4 * packed.bitmap.size)
     )

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from ..._arrays import Layout
-from ..._operands import Packed
-from ..jit import inline
-from ..records import as_row, read_record
-from ..simd import pointer, primitive
-from ..tiles import Vectors
+from ..._core.arrays import Layout
+from ..._core.packed_operand import Packed
+from ..runtime.jit import inline
+from ..runtime.records import as_row, read_record
+from ..runtime.simd import pointer, primitive
+from ..runtime.tiles import Vectors
 from .planning import vector_fields
 from .rows import Stored, stored_fields
 

@@ -4,16 +4,27 @@ from typing import Any, NamedTuple
 
 from numba import int64, uint8
 
-from ..._arrays import Layout, Routine, accumulator
-from ..._operands import Packed
-from ..formats import FLOAT32
-from ..jit import inline
-from ..processor import HAS_AVX512, REGISTER_BYTES
-from ..records import address, read_record
-from ..simd import Static, clear, lane_sum, local, multiply_add, pointer, prefetch, size, store, unroll
-from ..team import run_on_team, team_kernel
-from ..threads import thread_count
-from ..tiles import read_run, write_run
+from ..._core.arrays import Layout, Routine, accumulator
+from ..._core.packed_operand import Packed
+from ..runtime.floats import FLOAT32
+from ..runtime.jit import inline
+from ..runtime.processor import HAS_AVX512, REGISTER_BYTES
+from ..runtime.records import address, read_record
+from ..runtime.simd import (
+    Static,
+    clear,
+    lane_sum,
+    local,
+    multiply_add,
+    pointer,
+    prefetch,
+    size,
+    store,
+    unroll,
+)
+from ..runtime.team import run_on_team, team_kernel
+from ..runtime.threads import thread_count
+from ..runtime.tiles import read_run, write_run
 from .description import describe, open_description
 from .planning import lay_out, pitch_for, round_up, share_of, whole_groups
 from .registers import (
@@ -54,7 +65,7 @@ class FewPlan(NamedTuple):
 def plan_few(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
     real, (batch, inputs), outputs = accumulator(x.dtype), x.shape, y.shape[1]
-    plan, memory = _cut_up(batch, inputs, outputs, packed.m, real.itemsize, transposed)
+    plan, memory = _cut_up(batch, inputs, outputs, packed.scheme.m, real.itemsize, transposed)
     description = describe(x, y, packed, plan)
     items, cycles = -(-outputs // plan.outputs), _CYCLES_PER_ENTRY * inputs * outputs * -(-batch // VECTORS)
     return lambda *addresses: run_on_team(

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64
 
-from ..._arrays import Layout, Routine, accumulator
-from ..._operands import Packed
-from ..jit import inline
-from ..processor import REGISTER_BYTES
-from ..records import address, read_record
-from ..simd import clear, count_bits, pointer, size
-from ..team import run_on_team, team_kernel
-from ..threads import thread_count
-from ..tiles import Vectors, write_run
+from ..._core.arrays import Layout, Routine, accumulator
+from ..._core.packed_operand import Packed
+from ..runtime.jit import inline
+from ..runtime.processor import REGISTER_BYTES
+from ..runtime.records import address, read_record
+from ..runtime.simd import clear, count_bits, pointer, size
+from ..runtime.team import run_on_team, team_kernel
+from ..runtime.threads import thread_count
+from ..runtime.tiles import Vectors, write_run
 from .batch import (
     Panel,
     cut_masks,
@@ -92,7 +92,7 @@ def plan_nm_weight_grad(x: Layout, dy: Layout, packed: Packed) -> Routine:
 def _plan_round(x: Layout, dy: Layout, packed: Packed) -> Routine:
     """After the usual addresses, the routine takes that of the earlier rounds' sums, or 0."""
     real, dw = accumulator(x.dtype), packed.values
-    plan, memory = _cut_up(dw.shape[0], packed.m, real.itemsize)
+    plan, memory = _cut_up(dw.shape[0], packed.scheme.m, real.itemsize)
     description, cut_x, cut_dy = describe(x, dy, packed, plan), plan_tiles(x), plan_tiles(dy)
     items = -(-dw.shape[0] // plan.rows) * -(-packed.columns // plan.columns)
     cycles = dw.size * (2 + x.shape[0] * real.itemsize / REGISTER_BYTES / 2)

@@ -2,9 +2,9 @@
 
 import math
 
-from ..._arrays import Array
-from ..formats import format_of
-from ..processor import LINE_BYTES
+from ..._core.arrays import Array
+from ..runtime.floats import format_of
+from ..runtime.processor import LINE_BYTES
 
 
 def vector_fields(array: Array, address: int = 0) -> tuple[int, ...]:

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from numba import int64
 
-from ..._arrays import Layout, Routine, accumulator
-from ..._operands import Packed
-from ..jit import inline
-from ..processor import REGISTER_BYTES
-from ..records import address, read_record
-from ..simd import clear, pointer
-from ..team import run_on_team, team_kernel
-from ..threads import thread_count
-from ..tiles import staging_pitch, store_tile
+from ..._core.arrays import Layout, Routine, accumulator
+from ..._core.packed_operand import Packed
+from ..runtime.jit import inline
+from ..runtime.processor import REGISTER_BYTES
+from ..runtime.records import address, read_record
+from ..runtime.simd import clear, pointer
+from ..runtime.team import run_on_team, team_kernel
+from ..runtime.threads import thread_count
+from ..runtime.tiles import staging_pitch, store_tile
 from .batch import (
     TILE_BYTES,
     TILES,
@@ -96,7 +96,7 @@ def _plan_round(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routi
     real, (batch, outputs), slab = accumulator(x.dtype), y.shape, _SLAB
     if 2 * batch <= tile_length(real.itemsize):
         slab = _NARROW_TRANSPOSED_SLAB if transposed else _NARROW_SLAB
-    plan, memory = _cut_up(slab, outputs, packed.n, packed.m, real.itemsize, transposed)
+    plan, memory = _cut_up(slab, outputs, packed.scheme.n, packed.scheme.m, real.itemsize, transposed)
     description, cut = describe(x, y, packed, plan), plan_tiles(x)
     items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
     cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)

@@ -7,10 +7,10 @@ from llvmlite import ir
 from numba import float32, int64, uint8, uint16
 from numba.core import cgutils, types
 
-from ..formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, from_bfloat16, from_float16
-from ..jit import inline
-from ..processor import HAS_AVX2, HAS_AVX512, REGISTER_BYTES
-from ..simd import (
+from ..runtime.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, from_bfloat16, from_float16
+from ..runtime.jit import inline
+from ..runtime.processor import HAS_AVX2, HAS_AVX512, REGISTER_BYTES
+from ..runtime.simd import (
     I32,
     I64,
     Vector,

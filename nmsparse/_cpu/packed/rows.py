@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from numba import int64, uint8, uint16, uint32, uint64
 
-from ..._operands import Packed
-from ..formats import format_of
-from ..jit import helper, inline
-from ..processor import LINE_BYTES, REGISTER_BYTES
-from ..simd import count_bits, pointer, prefetch
+from ..._core.packed_operand import Packed
+from ..runtime.floats import format_of
+from ..runtime.jit import helper, inline
+from ..runtime.processor import LINE_BYTES, REGISTER_BYTES
+from ..runtime.simd import count_bits, pointer, prefetch
 
 
 class Stored(NamedTuple):
@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
 def stored_fields(packed: Packed, values_at: int = 0, bitmap_at: int = 0) -> tuple[int, ...]:
     """The fields of :class:`Stored`, for arrays or layouts at these addresses."""
-    values, bitmap, columns, n, m, _ = packed
+    values, bitmap, columns, (n, m, _) = packed
     (rows, slots), (row_stride, slot_stride) = values.shape, values.strides
     extent = max(0, (rows - 1) * row_stride) + slots * values.itemsize
     of_values = format_of(values.dtype), values.itemsize, row_stride, slot_stride, extent

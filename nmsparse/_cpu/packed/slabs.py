@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from numba import int64, uint8, uint16
 
-from ..jit import apart, helper, inline
-from ..processor import HAS_AVX512, LINE_BYTES
-from ..simd import (
+from ..runtime.jit import apart, helper, inline
+from ..runtime.processor import HAS_AVX512, LINE_BYTES
+from ..runtime.simd import (
     Static,
     bits,
     clear,
@@ -25,7 +25,7 @@ from ..simd import (
     store,
     unroll,
 )
-from ..tiles import line_length
+from ..runtime.tiles import line_length
 from .batch import Panel, look_ahead, with_constant_width
 from .registers import (
     MOST_LANES,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..._arrays import Layout, Routine
+from ..._core.arrays import Layout, Routine
 from .. import partial_sums, runtime
 from ..plans import even_slices, layout, on_arrays, run
 from ..runtime import Array

@@ -1,6 +1,6 @@
 """The product with one Kronecker-sparse factor: which kernel runs."""
 
-from ..._arrays import Layout, Routine
+from ..._core.arrays import Layout, Routine
 from ..plans import on_arrays, run
 from ..runtime import Array
 from . import ks_cublas, ks_forward, ks_small

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..._arrays import Routine
+from ..._core.arrays import Routine
 from .. import runtime
 from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, on_arrays, run, wave
 from ..runtime import Array, ceil_div

@@ -2,7 +2,7 @@
 
 import functools
 
-from ..._arrays import Routine
+from ..._core.arrays import Routine
 from .. import runtime
 from ..plans import PLANS_KEPT, Launch, Layout
 from ..runtime import ceil_div

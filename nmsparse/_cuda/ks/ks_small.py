@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..._arrays import Routine, accumulator
+from ..._core.arrays import Routine, accumulator
 from .. import partial_sums, runtime
 from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
 from ..runtime import WARP, Array, ceil_div

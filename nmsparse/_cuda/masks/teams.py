@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._scores import team_width
+from ..._core.scores import team_width
 from .. import runtime
 from ..plans import Launch, Layout
 from ..runtime import Array, ceil_div

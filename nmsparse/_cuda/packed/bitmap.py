@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._operands import Packed
+from ..._core.packed_operand import Packed
 from .. import runtime
 from ..plans import layout, strided
 from ..runtime import WARP, Array, ceil_div
@@ -20,7 +20,7 @@ def mark_kept(w: Array, mask: Array | None, bitmap: Array, lost: Array) -> None:
 
 def nm_check(packed: Packed) -> bool:
     """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
-    _, bitmap, columns, n, m, transposable = packed
+    _, bitmap, columns, (n, m, transposable) = packed
     broken = runtime.flag(np.uint32)
     args = bitmap, strided(layout(bitmap)), broken, pattern(columns, n, m), np.bool_(transposable)
     runtime.launch(

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from ..._arrays import Routine
-from ..._operands import Packed
+from ..._core.arrays import Routine
+from ..._core.packed_operand import Packed
 from .. import partial_sums, runtime
 from ..plans import VECTOR_BYTES, Launch, Layout, strided, wave
 from ..runtime import ceil_div
@@ -30,7 +30,7 @@ def plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
 
 
 def _plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> tuple[Launch, int]:
-    values, bitmap, columns, n, m, _ = packed
+    values, bitmap, columns, (n, m, _) = packed
     size, x_size, batch = values.dtype.itemsize, x.dtype.itemsize, x.shape[0]
     outputs, depth = SIDES[size]
     fewest, most = VECTORS[x_size]

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..._operands import Packed
+from ..._core.packed_operand import Packed
 from .. import runtime
 from ..plans import PLANS_KEPT, Launch, Layout, layout, strided
 from ..runtime import Array
@@ -22,7 +22,7 @@ def nm_pack(w: Array, mask: Array | None, packed: Packed) -> bool:
 
 def collect(dense: Array, packed: Packed) -> None:
     """Fill the values with the entries that the bitmap keeps, rounded to their dtype."""
-    values, bitmap, _, n, m, _ = packed
+    values, bitmap, _, (n, m, _) = packed
     _plan(layout(dense), layout(bitmap), layout(values), n, m).launch(dense, bitmap, values)
 
 

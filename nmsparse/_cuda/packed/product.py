@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..._arrays import Layout, Routine
-from ..._operands import Packed
+from ..._core.arrays import Layout, Routine
+from ..._core.packed_operand import Packed
 from .. import cublas, runtime
 from ..ks import ks_forward, ks_tiling
 from ..plans import even_slices, on_arrays

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..._operands import Packed
+from ..._core.packed_operand import Packed
 from .. import runtime
 from ..plans import PLANS_KEPT, Launch, Layout, layout, strided
 from ..runtime import Array, ceil_div
@@ -20,7 +20,7 @@ def nm_unpack(packed: Packed, w: Array) -> None:
 
 def unpack_columns(packed: Packed, w: Array, first_column: int) -> None:
     """Fill ``w``, of any float dtype that holds the values, with the columns from a multiple of 8 on."""
-    values, bitmap, columns, n, m, _ = packed
+    values, bitmap, columns, (n, m, _) = packed
     _plan(layout(values), layout(bitmap), layout(w), columns, n, m, first_column).launch(values, bitmap, w)
 
 

@@ -1,0 +1,1 @@
+"""Pruning a model on data. `pipeline` is the driver; start there."""

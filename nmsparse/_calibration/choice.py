@@ -1,0 +1,76 @@
+"""Which of a loaded model's weights are pruned, and telling the caller of those that are not."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import nn
+
+from .._core.selection import NameFilter
+from .fit.pruner import PrunedWeight, Pruner, shortfall
+from .trace.weights import Weight
+
+_NAMES_SHOWN = 6
+
+
+class Errors(dict[str, float]):
+    """Each pruned weight's reconstruction error, by name.
+
+    `left_dense` has the reason for each other matrix, and `by_magnitude` says of a pruned weight how much
+    of it the data left uncalibrated.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left_dense: dict[str, str] = {}
+        self.by_magnitude: dict[str, str] = {}
+
+    def record(self, name: str, result: PrunedWeight) -> None:
+        self[name] = result.error
+        if result.by_magnitude.any():
+            self.by_magnitude[name] = shortfall(result.by_magnitude)
+
+    def leave_dense(self, reasons: Mapping[str, str], depth: int = 0) -> None:
+        """For weights that the user would expect to be pruned. `depth` counts the calls below the user's."""
+        self.left_dense |= reasons
+        _warn("left dense", reasons, depth)
+
+    def warn_of_magnitude(self) -> None:
+        _warn("pruned by magnitude", self.by_magnitude, depth=0)
+
+
+def choose(
+    model: nn.Module,
+    weights: Mapping[str, Weight],
+    places: Mapping[str, str],
+    pruner: Pruner,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    why_unfit: Callable[[str], str],
+    *,
+    blocks_only: bool,
+) -> tuple[dict[str, Weight], Errors]:
+    """Those of `weights` to prune. `why_unfit` says why a matrix is not among them."""
+    parameters = dict(model.named_parameters())
+    names, errors = NameFilter(parameters, include, exclude, places), Errors()
+    chosen, unexpected = {}, {}
+    for name in (name for name, parameter in parameters.items() if parameter.ndim > 1):
+        if reason := names.reason_to_skip(name, blocks_only=blocks_only):
+            errors.left_dense[name] = reason
+        elif name not in weights:
+            unexpected[name] = why_unfit(name)
+        elif obstacle := weights[name].obstacle(pruner.m, pruner.transposable):
+            unexpected[name] = obstacle
+        else:
+            chosen[name] = weights[name]
+    if not chosen:
+        cause = next(iter(unexpected.values()), "see include and exclude")
+        raise ValueError(f"no layer is selected, of {len(unexpected)} chosen by name: {cause}")
+    errors.leave_dense(unexpected, depth=1)
+    return chosen, errors
+
+
+def _warn(outcome: str, reasons: Mapping[str, str], depth: int) -> None:
+    if reasons:
+        shown = [f"{name} ({reason})" for name, reason in reasons.items()]
+        more = f" and {len(shown) - _NAMES_SHOWN} more" if shown[_NAMES_SHOWN:] else ""
+        warnings.warn(f"{outcome}: {', '.join(shown[:_NAMES_SHOWN])}{more}", stacklevel=4 + depth)

@@ -1,0 +1,1 @@
+"""Fitting pruned weights to the dense model: Gram matrices, the two streams, and distillation."""

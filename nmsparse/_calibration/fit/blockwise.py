@@ -1,0 +1,81 @@
+"""Calibrated pruning of a Hugging Face model, a block at a time."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from ...torch._overrides import State, evaluating, replaced, widen_all
+from ..memory import WIDE, Need, spare_memory, wide_bytes
+from ..trace.replay import Outline, Replay
+from ..trace.runner import Runner
+from ..trace.weights import Weight
+from .layerwise import Calibrator
+from .pruner import PrunedWeight, Pruner
+from .streams import Stream
+
+
+def calibration_need(runner: Runner, tokens: int, weights: Mapping[str, Weight], pruner: Pruner) -> Need:
+    """The hidden states of each stream, the largest block dense and pruned, and the largest solve."""
+    width = getattr(runner.model.config.get_text_config(), "hidden_size", 0)
+    block = max(wide_bytes(runner.parts[name].values()) for name in runner.blocks)
+    solve = max(each.gram_values(copies=1 + 3 * pruner.moves_weights) for each in weights.values())
+    floor = ((1 + pruner.moves_weights) * tokens * width + solve) * WIDE + 2 * block
+    return Need("calibration", floor, runner.device, "use fewer or shorter windows")
+
+
+def prune_blocks(
+    runner: Runner,
+    outline: Outline,
+    groups: Sequence[torch.Tensor],
+    weights: Mapping[str, Weight],
+    pruner: Pruner,
+    pruned_already: Callable[[Collection[str]], State],
+    on_weight: Callable[[str], None],
+) -> Iterator[tuple[str, dict[str, PrunedWeight]]]:
+    """Yield each block that has some of the `weights`, with those pruned. The model is not changed.
+
+    The `groups` of windows run through the pruned blocks and, to aim at those, the dense ones too.
+    `pruned_already(names)` gives those of a block's tensors that are not to be taken from the runner.
+    """
+    if not weights:
+        return
+    need, left = calibration_need(runner, sum(map(torch.numel, groups)), weights, pruner), dict(weights)
+    replays = [Replay(runner, groups, outline) for _ in range(1 + pruner.moves_weights)]
+
+    def pass_block(block: str, own: Mapping[str, Weight]) -> dict[str, PrunedWeight]:
+        dense = runner.load_wide(block)
+        pruned = replaced(dense, widen_all(pruned_already(dense), runner.device))
+        streams = [
+            Stream(runner.model, tensors, partial(replay.run, block), len(replay), runner.device)
+            for tensors, replay in ((pruned, replays[0]), (dense, replays[-1]))
+        ]
+        calibrator = Calibrator(
+            own,
+            pruner,
+            streams[0],
+            streams[1],
+            lambda name: runner.load(block, [name])[name],
+        )
+        results = calibrator.run(runner.model, allowance, on_weight) if own else {}
+        for stream, replay in zip(streams, replays if left else (), strict=False):
+            for number in range(len(replay)):
+                replay.advance(block, number, stream.output(number))
+        return results
+
+    with need.met():
+        allowance = spare_memory(runner.device, need.floor)
+        for stack in runner.stacks:
+            with runner.outside():
+                for replay in replays:
+                    replay.enter(stack)
+            for block in stack:
+                with evaluating(runner.model, runner.device):
+                    results = pass_block(
+                        block, {name: left.pop(name) for name in runner.parts[block] if name in left}
+                    )
+                if results:
+                    yield block, results
+                if not left:
+                    return
+                del results  # before the next block is read

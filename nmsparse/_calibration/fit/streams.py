@@ -1,0 +1,136 @@
+"""Running every batch through a module again for each stage, without redoing what is settled."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...torch._overrides import State, holding, replaced, seeded, standing_in
+from ..memory import return_freed_memory
+from ..trace.matmuls import ProductFinder
+from ..trace.stages import Stage, Stop, Survey, Tap
+
+_TOLERANCE = 1e-4  # of the largest value: the same operations run, though a GPU may add in another order
+
+
+@dataclass
+class Allowance:
+    """The bytes that settled outputs may still take. What does not fit is computed again."""
+
+    left: int
+
+
+class _Memo:
+    """For one batch, the outputs of the outermost submodules that ran before any unpruned weight."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance = allowance
+        self._outputs: dict[nn.Module, Any] = {}
+        self._called: list[nn.Module] = []
+        self._is_settled = False
+
+    def start(self, *, keeps: bool) -> None:
+        self._called, self._is_settled = [], keeps
+
+    def unsettle(self) -> None:
+        self._is_settled = False
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if module in self._called:  # only its first call is kept
+            return forward(*args, **kwargs)
+        self._called.append(module)
+        if module in self._outputs:
+            return copied(self._outputs[module])
+        start = len(self._called)
+        output = forward(*args, **kwargs)
+        if self._is_settled and all(leaf is None or torch.is_tensor(leaf) for leaf in tree_leaves(output)):
+            inner = [each for each in self._called[start:] if each in self._outputs]
+            growth = _bytes_in(output) - _bytes_in([self._outputs[each] for each in inner])
+            if growth <= self._allowance.left:
+                self._allowance.left -= growth
+                for each in inner:
+                    del self._outputs[each]
+                self._outputs[module] = copied(output)
+        return output
+
+
+class Stream:
+    """`count` batches on their way through a part of `model` that holds `tensors`.
+
+    `run(number)` calls that part on one of them.
+    """
+
+    def __init__(
+        self, model: nn.Module, tensors: State, run: Callable[[int], Any], count: int, device: torch.device
+    ) -> None:
+        self.tensors, self.count, self.device = tensors, count, device
+        self._model, self._run = model, run
+        self.remember((), Allowance(0))
+
+    def replace(self, others: State) -> None:
+        self.tensors = replaced(self.tensors, others)
+
+    def remember(self, modules: Collection[nn.Module], allowance: Allowance) -> None:
+        """From now on keep these submodules' outputs once they are settled, and forget all others."""
+        self._modules, self._memos = modules, [_Memo(allowance) for _ in range(self.count)]
+
+    def tap(self, number: int, finder: ProductFinder, stage: Stage) -> Tap:
+        """Run a batch as far as the stage needs. `finder` has the weights that are not pruned yet."""
+        tap = Tap(finder, stage, self._memos[number].unsettle)
+        with self._recalling(number, keeps=True), suppress(Stop), tap:
+            self._call(number)
+        return tap
+
+    def output(self, number: int, *, afresh: bool = False) -> Any:
+        # Watched like the other runs, since PyTorch then fuses less, and so rounds differently.
+        idle = Tap(ProductFinder({}, {}, 1, True), Stage([]), lambda: None)
+        with nullcontext() if afresh else self._recalling(number, keeps=False), idle:
+            return self._call(number)
+
+    def survey(self, finder: ProductFinder) -> tuple[Survey, Any]:
+        """Watch the first batch's whole run, and return its output too."""
+        with Survey(finder) as survey:
+            return survey, self._call(0)
+
+    def _call(self, number: int) -> Any:
+        return_freed_memory()
+        with holding(self._model, self.tensors), seeded(number, self.device):
+            return self._run(number)
+
+    @contextmanager
+    def _recalling(self, number: int, *, keeps: bool) -> Iterator[None]:
+        memo = self._memos[number]
+        memo.start(keeps=keeps)
+        with standing_in({module: partial(memo.call, module) for module in self._modules}):
+            yield
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if torch.is_tensor(leaf)]
+
+
+def copied(tensors: Any) -> Any:
+    """A nest of tensors that the model may write to."""
+    return tree_map_only(torch.Tensor, torch.clone, tensors)
+
+
+def agree(found: Any, expected: Any) -> bool:
+    """Whether two nests hold the same tensors, but for rounding."""
+    ours, theirs = tensors_in(found), tensors_in(expected)
+    return len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+
+
+def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    if found.shape != expected.shape or not expected.is_floating_point() or not expected.numel():
+        return found.cpu().equal(expected.cpu())
+    margin = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found.to(expected.device), expected, 0, margin, equal_nan=True)
+
+
+def _bytes_in(tensors: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(tensors))

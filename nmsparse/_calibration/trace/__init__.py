@@ -1,0 +1,1 @@
+"""What a model is made of: its blocks, its weights, and the order in which it uses them."""

@@ -1,0 +1,1 @@
+"""What the CPU kernels share: compiling, vector types, threads and tiles."""

@@ -1,0 +1,1 @@
+"""The interface of the two back ends, and products as cached plans."""

@@ -1,0 +1,103 @@
+"""The interface of the two back ends. Each is imported on first use, so that ``import nmsparse`` stays light.
+
+A back end gets valid, non-empty arrays with any strides, fills the results that it is given, and raises
+nothing about them. Masks see (batch, rows, columns) arrays, and products see matrices of vectors.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Protocol
+
+from .._core.arrays import Array, Layout, Routine
+from .._core.packed_operand import Packed
+
+
+class Backend(Hashable, Protocol):
+    """What ``_cpu`` and ``_cuda`` both export.
+
+    A mask function returns the flat index of the first NaN or infinity, or None. Without ``check_finite``
+    it need not look.
+
+    A ``plan_`` function gets layouts, and returns a routine that takes addresses. Its ``x``, ``y`` and ``dy``
+    hold one vector in each row, so with the batch last they are transposed. For a packed matrix they share
+    one dtype: that of the values, or float32 if the values have a half type.
+    """
+
+    def exact_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
+
+    def signed_mask(self, scores: Array, n: int, m: int, mask: Array) -> None:
+        """The exact masks for float32 scores in [-1, 1], which keep their signs and fill whole blocks."""
+
+    def greedy_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
+
+    def tsenor_mask(
+        self, w: Array, n: int, m: int, out: Array, check_finite: bool, tau: float, iterations: int
+    ) -> int | None: ...
+
+    def tsenor_plan(
+        self, w: Array, n: int, m: int, out: Array, check_finite: bool, tau: float, iterations: int
+    ) -> int | None: ...
+
+    def nm_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
+
+    def apply_mask(self, w: Array, mask: Array, out: Array) -> None: ...
+
+    def is_transposable(self, a: Array, n: int, m: int) -> bool: ...
+
+    def plan_ks_matmul(self, x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
+        """The routine takes x, the factors from the leftmost on, and y."""
+
+    def plan_ks_matmul_grad(
+        self,
+        x: Layout,
+        dy: Layout,
+        factors: Sequence[Layout],
+        dx: Layout | None,
+        dws: Sequence[Layout | None],
+    ) -> Routine:
+        """The routine takes all of these in this order, with 0 for None. Each dw is contiguous."""
+
+    def ks_matmul(self, x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None: ...
+
+    def ks_matmul_grad(
+        self,
+        x: Array,
+        factors: Sequence[Array],
+        dy: Array,
+        dx: Array | None,
+        dws: Sequence[Array | None],
+        batch_last: bool,
+    ) -> None: ...
+
+    def nm_pack(self, w: Array, mask: Array | None, packed: Packed) -> bool:
+        """Fill the contiguous ``packed``, and say whether ``mask`` covers every nonzero of ``w``.
+
+        The mask defaults to the nonzeros. The bitmap gets all of it, even where a group has more than n.
+        """
+
+    def nm_unpack(self, packed: Packed, w: Array) -> None:
+        """Fill the contiguous ``w``, which has the dtype of the values."""
+
+    def nm_check(self, packed: Packed) -> bool:
+        """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
+
+    def plan_nm_matmul(self, x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+        """y = x·Wᵀ, or x·W if ``transposed``. The routine takes x, the values, the bitmap and y."""
+
+    def plan_nm_weight_grad(self, x: Layout, dy: Layout, packed: Packed) -> Routine:
+        """Fill the contiguous values with dyᵀ·x at the kept positions, and unused slots with 0.
+
+        The routine takes x, dy, the bitmap and the values.
+        """
+
+
+@functools.cache
+def select(on_gpu: bool) -> Backend:
+    """The kernels for device memory or for host memory."""
+    if on_gpu:
+        from .. import _cuda
+
+        return _cuda
+    from .. import _cpu
+
+    return _cpu

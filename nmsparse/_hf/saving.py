@@ -1,0 +1,175 @@
+"""``save_pretrained`` for a model that holds our layers, however they got there.
+
+transformers consults a quantiser only for a model that this quantiser loaded, so the method is wrapped.
+A model without our layers passes through unchanged.
+"""
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..packed import encodings
+from ..packed.encodings import PackedTensor
+from ..torch import PackedLinear
+from ..torch.dense import dense_weight, is_conv1d, is_dense
+from ..torch.layer import StructuredLinear
+from .layer_entries import describe_layer, layer_class
+from .saved_names import opens_under_own_names, original_names
+
+_PACKED_KEYS = {"values": "weight", "bitmap": encodings.bitmap_key("weight")}
+_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # A state dict's keys leave these out.
+
+
+def register() -> None:
+    save = PreTrainedModel.save_pretrained
+    if hasattr(save, "knows_nmsparse"):
+        return
+
+    @functools.wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        has_layers = any(isinstance(module, StructuredLinear) for module in self.modules())
+        if not has_layers or getattr(self, "_hf_peft_config_loaded", False):  # That saves only the adapter.
+            with _described(self.config, None):
+                return save(self, *args, **kwargs)
+        call = inspect.signature(save).bind(self, *args, **kwargs)
+        with _described(self.config, _prepare(self, call.arguments)):
+            return save(*call.args, **call.kwargs)
+
+    save_pretrained.knows_nmsparse = True  # type: ignore[attr-defined]
+    PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """Put the tensors as they are stored among the arguments, and return their description."""
+    skeleton = _skeleton(model)
+    places = dict(skeleton.named_modules())
+    layers = _swapped_layers(model, places)
+    if not layers:
+        return None
+    if arguments.get("distributed_checkpoint"):
+        raise ValueError(
+            "distributed_checkpoint=True cannot store nmsparse's layers; save the gathered model"
+        )
+
+    packed = {path: each for path, layer in layers.items() if (each := _packing(path, layer, places[path]))}
+    given = arguments.get("state_dict")
+    state = arguments["state_dict"] = _as_stored(
+        model.state_dict() if given is None else given, layers, packed
+    )
+    names = _original_names(model, state, layers) if arguments.get("save_original_format", True) else None
+    if names is None:
+        if not opens_under_own_names(skeleton):
+            raise ValueError(
+                f"transformers converts the tensors of a {type(model).__name__} as it stores them, which "
+                "nmsparse's layers do not survive; leave those layers dense, or call restore() before saving"
+            )
+        names, arguments["save_original_format"] = {path: f"{path}.weight" for path in layers}, False
+    return encodings.describe(
+        {names[path]: tensor for path, tensor in packed.items()},
+        {names[path]: describe_layer(path, layer) for path, layer in layers.items() if path not in packed},
+    )
+
+
+def _skeleton(model: Any) -> nn.Module:
+    """What ``from_pretrained`` will start from, or nothing if that takes more than the config."""
+    cls, config = type(model), copy.deepcopy(model.config)
+    try:
+        inspect.signature(cls.__init__).bind(model, config)
+    except TypeError:
+        return nn.Module()
+    with torch.device("meta"):
+        return cls(config)
+
+
+def _swapped_layers(model: nn.Module, places: Mapping[str, nn.Module]) -> dict[str, StructuredLinear]:
+    """Our layers that stand where the model's class puts a dense one, by their names in the state dict."""
+    layers, strays = {}, []
+    for name, module in model.named_modules():
+        path = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        if not isinstance(module, StructuredLinear):
+            continue
+        if path not in places:
+            strays.append(path)
+        elif is_dense(places[path]):
+            layers[path] = module
+        elif not isinstance(module, type(places[path])):
+            raise ValueError(
+                f"{path} is a {type(module).__name__}, but from_pretrained would make a "
+                f"{type(places[path]).__name__} there and drop its weights"
+            )
+    if strays:  # Trainer can still resume from such a folder.
+        warnings.warn(
+            f"the config alone gives a {type(model).__name__} no place for {len(strays)} nmsparse layers, "
+            f"such as {strays[0]}, so from_pretrained may drop them; merge or unload any adapters first",
+            stacklevel=4,
+        )
+    return layers
+
+
+def _packing(path: str, layer: Any, place: nn.Module) -> PackedTensor | None:
+    """How a layer is stored if it is a packed tensor."""
+    shape = layer.out_features, layer.in_features
+    if shape != dense_weight(place).shape:
+        raise ValueError(
+            f"{path} has shape {shape}, but the model's config gives {tuple(dense_weight(place).shape)}"
+        )
+    if layer_class(path, layer) is not PackedLinear:
+        return None
+    tensor = PackedTensor(shape, layer.n, layer.m, layer.transposable, is_conv1d(place))
+    # Without nmsparse, values of the dense shape would load as the weight.
+    return None if tensor.values_shape == tensor.dense_shape else tensor
+
+
+def _as_stored(
+    state: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear], packed: Mapping[str, PackedTensor]
+) -> dict[str, Tensor]:
+    """Give each layer a ``weight`` that cannot pass for the dense one. A missing one would be made up."""
+    stored = dict(state)
+    for path, layer in layers.items():
+        if path in packed:
+            for own, key in _PACKED_KEYS.items():
+                if f"{path}.{own}" in stored:
+                    stored[f"{path}.{key}"] = stored.pop(f"{path}.{own}")
+        elif state:  # It is empty on a rank that does not write.
+            stored[f"{path}.weight"] = torch.empty(
+                0, layer.in_features, dtype=layer.weight.dtype, device="cpu"
+            )
+    return stored
+
+
+def _original_names(
+    model: Any, state: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear]
+) -> dict[str, str] | None:
+    """The stored name of each layer's weight, unless the original format would part it from its siblings."""
+    names = original_names(model, {*state, *(f"{path}.weight" for path in layers)})
+    prefixes = {path: names.get(f"{path}.weight", "").removesuffix("weight") for path in layers}
+    for path, prefix in prefixes.items():
+        keys = {"weight", *(key.removeprefix(f"{path}.") for key in state if key.startswith(f"{path}."))}
+        if any(names.get(f"{path}.{key}") != prefix + key for key in keys):
+            return None
+    return {path: f"{prefix}weight" for path, prefix in prefixes.items()}
+
+
+@contextmanager
+def _described(config: Any, description: dict[str, Any] | None) -> Iterator[None]:
+    """Give the config this description, or none of ours, while it is saved."""
+    if encodings.is_ours(getattr(config, "quantization_config", None)):
+        del config.quantization_config  # It came with a packed folder's config, and describes that folder.
+    if description is None:
+        yield
+        return
+    if getattr(config, "quantization_config", None) is not None:
+        raise ValueError("a quantised model cannot be saved with nmsparse's layers; call restore() first")
+    config.quantization_config = description
+    try:
+        yield
+    finally:
+        del config.quantization_config

@@ -1,0 +1,1 @@
+"""Opening a checkpoint, and choosing its tensors from the headers."""

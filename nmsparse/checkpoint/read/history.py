@@ -1,0 +1,130 @@
+"""What an existing checkpoint tells of its pruning, through its report and its packed tensors."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..._core.checks import check_pattern
+from ..write.report import Report, read_report
+from ..write.writer import Measures
+from .plan import MATRIX, Selection, Sparsity, select, transposed_in
+from .source import Checkpoint
+
+_RATINGS = ("retained_magnitude", "reconstruction_error", "by_magnitude", "earlier_run")
+
+Pattern = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class History:
+    """A checkpoint's report, which is empty if it has none, and its sparse tensors."""
+
+    report: Report
+    sparse: dict[str, Sparsity]
+
+    def ratings(self) -> Measures:
+        """The fields of each tensor's entry that only the run that pruned it could measure."""
+        entries = self.report.get("pruned", [])
+        return {entry["name"]: {key: entry[key] for key in _RATINGS if key in entry} for entry in entries}
+
+    def reasons(self) -> dict[str, str]:
+        """Why each other tensor was left alone."""
+        return {entry["name"]: entry["reason"] for entry in self.report.get("skipped", [])}
+
+    def as_earlier_runs(self, names: Collection[str]) -> tuple[list[dict[str, Any]], Measures]:
+        """For a new run's report: the runs so far, and the named tensors' ratings with their run's number."""
+        last = {key: self.report.get(key) for key in ("source", "settings")}
+        runs, ratings = [*self.report.get("earlier_runs", []), last], self.ratings()
+        return runs, {name: {"earlier_run": len(runs) - 1} | ratings.get(name, {}) for name in names}
+
+    def still_sparse(self, checkpoint: Checkpoint, but: Collection[str] = ()) -> dict[str, Sparsity]:
+        """The tensors that keep their pattern: training may have filled some in since."""
+        kept, lost = {}, []
+        for name in (name for name in self.sparse if name not in but):
+            tensor = checkpoint.tensors[name]
+            if tensor.packing or self.sparse[name].holds_in(tensor.read()):
+                kept[name] = self.sparse[name]
+            else:
+                lost.append(name)
+        if lost:
+            warnings.warn(
+                f"{checkpoint.report} lists {len(lost)} tensors that no longer have their pattern, such as "
+                f"{lost[0]!r}; the new report leaves them out",
+                stacklevel=2,
+            )
+        return kept
+
+
+def read_history(checkpoint: Checkpoint) -> History:
+    """For a job that can do without the source's report, and so only warns if that cannot be read."""
+    try:
+        report = _own_report(checkpoint)
+        return History(report, _listed(checkpoint, report, None))
+    except ValueError as error:
+        warnings.warn(f"{error}; going on without that report", stacklevel=2)
+        return History({}, _listed(checkpoint, {}, None))
+
+
+def sparse_tensors(
+    checkpoint: Checkpoint,
+    pattern: Pattern | None,
+    transposable: bool | None,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    convolutions: bool,
+) -> Selection:
+    """The tensors that should be sparse: those that the checkpoint lists, or else a new selection.
+
+    `pattern` and `transposable` overrule what it says of them.
+    """
+    if include or exclude or convolutions:
+        listed = read_history(checkpoint).sparse
+    else:
+        report = _own_report(checkpoint)
+        listed = _listed(checkpoint, report, pattern)
+        if listed:
+            changes: dict[str, Any] = {} if transposable is None else {"transposable": transposable}
+            return Selection({name: each._replace(**changes) for name, each in listed.items()}, {})
+        if report:
+            raise ValueError(f"{checkpoint.report} lists no pruned tensor")
+    if pattern is None:
+        cause = "a selection by globs" if listed else f"{checkpoint.path} has no report, so it"
+        raise ValueError(f"{cause} needs a pattern; pass --pattern N:M")
+    if transposable is None:
+        transposable = not listed or any(sparsity.transposable for sparsity in listed.values())
+    selection = select(checkpoint, *pattern, transposable, include, exclude, convolutions)
+    selection.require_tensors()
+    return selection
+
+
+def _own_report(checkpoint: Checkpoint) -> Report:
+    return read_report(checkpoint.report) if checkpoint.report.exists() else {}
+
+
+def _listed(checkpoint: Checkpoint, report: Report, pattern: Pattern | None) -> dict[str, Sparsity]:
+    sparse, transposed = {}, transposed_in(checkpoint)
+    for entry in report.get("pruned", []):
+        name = entry["name"]
+        tensor = checkpoint.tensors.get(name)
+        if not (tensor and tensor.is_float and len(tensor.shape) > 1):
+            raise ValueError(
+                f"{checkpoint.report} lists {name!r}, but the checkpoint has no such floating-point matrix"
+            )
+        own = pattern or _pattern_of(entry, report, checkpoint)
+        sparse[name] = Sparsity(
+            entry["layout"], *own, entry.get("transposable") is not False, name in transposed
+        )
+    for name, tensor in checkpoint.tensors.items():
+        if packing := tensor.packing:
+            own = pattern or (packing.n, packing.m)
+            sparse[name] = Sparsity(MATRIX, *own, packing.transposable, packing.transposed)
+    return sparse
+
+
+def _pattern_of(entry: Mapping[str, Any], report: Report, checkpoint: Checkpoint) -> Pattern:
+    try:
+        fields = entry if "n" in entry else report["settings"]
+        return check_pattern(fields["n"], fields["m"])
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{checkpoint.report} is damaged: it has no pattern for {entry['name']!r}") from None

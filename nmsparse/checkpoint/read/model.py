@@ -1,0 +1,56 @@
+"""A checkpoint as transformers builds it. PyTorch and transformers are imported by the calls."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._core.selection import is_expert
+from .filenames import CONFIG
+from .source import Checkpoint
+from .tensors import Tensor
+
+if TYPE_CHECKING:
+    from ..._hf.meta_model import StoredModel
+
+
+def open_model(checkpoint: Checkpoint) -> "StoredModel":
+    """For running it."""
+    if not checkpoint.has_config:
+        raise ValueError(
+            f"running a model needs a folder with {CONFIG} and a tokenizer, which {checkpoint.path} is not"
+        )
+    checkpoint.require_no_adapter("run as it is")
+    checkpoint.require_unquantised()
+    stored = _build(checkpoint)
+    stored.require_whole()
+    return stored
+
+
+def places_in(checkpoint: Checkpoint) -> dict[str, str] | None:
+    """Which tensors are experts and routers, if the model has any and transformers can tell."""
+    if not _mentions_experts(checkpoint.config):  # the imports take longer than most jobs by magnitude
+        return None
+    try:
+        return _build(checkpoint).places()
+    except (ModuleNotFoundError, ValueError):
+        return None
+
+
+def reader(tensors: Mapping[str, Tensor]) -> Callable[[str], np.ndarray]:
+    """Reads a tensor by its name, from where the mapping has it at the time."""
+    return lambda name: tensors[name].read()
+
+
+def _build(checkpoint: Checkpoint) -> "StoredModel":
+    from ..._hf.meta_model import StoredModel
+
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    return StoredModel(checkpoint.path, checkpoint.config, shapes)
+
+
+def _mentions_experts(config: Mapping[str, Any]) -> bool:
+    return any(
+        (value and is_expert(key)) or (isinstance(value, dict) and _mentions_experts(value))
+        for key, value in config.items()
+    )

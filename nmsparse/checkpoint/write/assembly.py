@@ -1,0 +1,180 @@
+"""Making a whole checkpoint in an encoding: its shards, index, configuration and report."""
+
+import itertools
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, as_completed, wait
+from pathlib import Path
+from typing import Any
+
+from ...packed import encodings
+from ..read.filenames import CONFIG
+from ..read.files import read_json
+from ..read.plan import Sparsity, choose_packings
+from ..read.shards import Shard
+from ..read.source import Checkpoint
+from ..read.tensors import CONFIG_KEY, METADATA_KEY, Tensor
+from .destination import Destination
+from .report import Report, make_report
+from .writer import FileJob, Measures, write_file
+
+Progress = Callable[[int, int], None]
+
+
+class Assembly:
+    """The source's tensors as they are to be saved: those in `sparse` have a pattern.
+
+    Those in `to_prune` get their pattern by magnitude, unless a calibrated block supplies them first.
+    Those in `to_pack` are packed if they can run so, and all others are dense.
+    """
+
+    def __init__(
+        self,
+        source: Checkpoint,
+        target: Destination,
+        sparse: Mapping[str, Sparsity],
+        *,
+        to_pack: Collection[str] = (),
+        to_prune: Collection[str] = (),
+        solver: str = "exact",
+    ) -> None:
+        self._source, self._target, self._sparse, self._solver = source, target, sparse, solver
+        self._encoding, self._left_dense = choose_packings(source, {name: sparse[name] for name in to_pack})
+        self.tensors, self.to_prune = dict(source.tensors), set(to_prune)
+        self._measures: Measures = {}
+        self._checksums: dict[str, Any] = {}
+
+    def block_job(self, number: int, names: Iterable[str], kind: str = "block") -> FileJob:
+        """The job that stages these tensors, ahead of the shards."""
+        staged, receipt = self._target.staged(number, kind), self._target.receipt(number, kind)
+        return self._job([self.tensors[name] for name in names], staged, receipt, None)
+
+    def take_block(self, job: FileJob, receipt: Mapping[str, Any]) -> None:
+        """From now on, a finished block's tensors are read from its file."""
+        self.tensors |= job.saved_tensors(job.output)
+        self.to_prune -= job.to_prune
+        self._measures |= receipt["measures"]
+
+    def shard_jobs(self) -> Iterator[tuple[Shard, FileJob]]:
+        for number, shard in enumerate(self._source.shards):
+            if self._source.is_written(shard):
+                tensors = [self.tensors[tensor.name] for tensor in self._source.tensors_in(shard)]
+                paths = self._target.staged(number), self._target.receipt(number)
+                yield shard, self._job(tensors, *paths, self._metadata(shard, tensors))
+
+    def write_shards(self, executor: Executor | None = None, progress: Progress | None = None) -> None:
+        """Write each shard that an interrupted run has not left whole."""
+        jobs = {self._target.published(shard): job for shard, job in self.shard_jobs()}
+        on_tensor = counter(progress, sum(job.changes(t) for job in jobs.values() for t in job.tensors))
+
+        def collect(published: Path, receipt: Mapping[str, Any], is_counted: bool = False) -> None:
+            self._checksums[self._target.name_of(published)] = receipt["checksum"]
+            for name, fields in receipt["measures"].items():
+                self._measures[name] = fields | self._measures.get(name, {})
+            for tensor in () if is_counted else jobs[published].tensors:
+                if jobs[published].changes(tensor):
+                    on_tensor()
+
+        pending = {}
+        for published, job in jobs.items():
+            if receipt := job.sound_receipt(job.output if job.output.exists() else published):
+                collect(published, receipt)
+            else:
+                pending[published] = job
+        if executor is not None:
+            _run_on_executor(pending, executor, collect)
+        else:
+            for published, job in pending.items():
+                collect(published, write_file(job, on_tensor=on_tensor), is_counted=True)
+
+    def publish(self, job: Mapping[str, Any], skipped: Mapping[str, str], ratings: Measures) -> Report:
+        """Finish the job. `ratings` has the fields that earlier runs measured."""
+        measures = {name: fields | ratings.get(name, {}) for name, fields in self._measures.items()}
+        report = self.report(job, skipped, measures)
+        report["bytes"] = {
+            "source": sum(self._source.stamps[shard.path][0] for shard in self._source.shards),
+            "saved": sum(checksum["bytes"] for checksum in self._checksums.values()),
+        }
+        files = self._checksums | self._target.stage_side_files(self._rewritten_files())
+        report["files"] = dict(sorted(files.items()))
+        self._target.publish(report)
+        return report
+
+    def report(self, job: Mapping[str, Any], skipped: Mapping[str, str], measures: Measures) -> Report:
+        details = {}
+        for name in self._sparse:
+            details[name] = measures.get(name, {}) | {"packed": name in self._encoding}
+            if name in self._left_dense:
+                details[name]["dense_because"] = self._left_dense[name]
+        return make_report(self._source, job, self._sparse, skipped, details)
+
+    def _job(
+        self, tensors: list[Tensor], output: Path, receipt: Path, metadata: dict[str, str] | None
+    ) -> FileJob:
+        names = [tensor.name for tensor in tensors]
+        return FileJob(
+            tuple(tensors),
+            {name: self._sparse[name] for name in names if name in self._sparse},
+            {name: self._encoding[name] for name in names if name in self._encoding},
+            self._source.stamps,
+            output,
+            receipt,
+            metadata,
+            frozenset(self.to_prune.intersection(names)),
+            self._solver,
+        )
+
+    def _metadata(self, shard: Shard, tensors: list[Tensor]) -> dict[str, str] | None:
+        metadata = shard.metadata
+        if metadata and METADATA_KEY in metadata:
+            metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY} or None
+        own = {t.name: self._encoding[t.name] for t in tensors if t.name in self._encoding}
+        if own and not self._source.has_config:
+            return (metadata or {}) | {METADATA_KEY: json.dumps(encodings.describe(own))}
+        return metadata
+
+    def _rewritten_files(self) -> dict[str, bytes]:
+        """The index and the configuration, unless the model is dense and stays so."""
+        source, files = self._source, {}
+        if not self._encoding and not any(tensor.packing for tensor in source.tensors.values()):
+            return {}
+        if source.has_config:
+            files[CONFIG] = config = read_json(source.path / CONFIG)
+            config.pop(CONFIG_KEY, None)
+            if self._encoding:
+                config[CONFIG_KEY] = encodings.describe(self._encoding)
+        if source.index:
+            homes = {
+                slot: source.name_of(shard)
+                for shard, job in self.shard_jobs()
+                for tensor in job.tensors
+                for slot in tensor.slots(self._encoding.get(tensor.name))
+            }
+            files[source.index] = index = read_json(source.path / source.index)
+            size = {"total_size": sum(slot.nbytes for slot in homes)}
+            index["metadata"] = index["metadata"] | size if isinstance(index.get("metadata"), dict) else size
+            index["weight_map"] = {slot.name: homes[slot] for slot in sorted(homes)}
+        return {name: json.dumps(content, indent=2).encode() + b"\n" for name, content in files.items()}
+
+
+def counter(progress: Progress | None, total: int) -> Callable[[], None]:
+    """A function to call after each of `total` steps."""
+    done = itertools.count(1)
+    return (lambda: progress(next(done), total)) if progress else lambda: None
+
+
+def _run_on_executor(
+    jobs: Mapping[Path, FileJob], executor: Executor, collect: Callable[[Path, Mapping[str, Any]], None]
+) -> None:
+    futures = {executor.submit(write_file, job): published for published, job in jobs.items()}
+    try:
+        for future in as_completed(futures):
+            collect(futures[future], future.result())
+            if not (output := jobs[futures[future]].output).exists():
+                raise OSError(f"a worker wrote {output}, but it is not here: storage is not shared")
+    except Exception:
+        wait([future for future in futures if not future.cancel()])  # they still write to the work folder
+        raise
+    finally:
+        for future in futures:
+            future.cancel()

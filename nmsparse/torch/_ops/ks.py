@@ -1,0 +1,38 @@
+"""x·Kᵀ for the chain K of some Kronecker-sparse factors, leftmost first."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..._dispatch import plans
+from ...kronecker.patterns import matrix_shape
+from ...kronecker.product import differentiate, plan_multiply
+from .autograd import Product
+
+
+@functools.cache
+def _names(count: int) -> list[str]:
+    if not count:
+        raise ValueError("factors is empty; a chain needs at least one factor")
+    return [f"factors[{i}]" for i in range(count)]
+
+
+def _multiply(x: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    named = {"x": x}
+    for index, name in enumerate(_names(len(factors))):
+        named[name] = factors[index]
+    return plans.run(plan_multiply, named, False, False)[0]
+
+
+def _differentiate(x: Tensor, factors: Sequence[Tensor], dy: Tensor, needs: Sequence[bool]) -> list[Tensor]:
+    named = dict(zip(_names(len(factors)), factors, strict=True))
+    dx, dws = differentiate(x, named, dy, False, needs[0], needs[1:])
+    return [gradient for gradient in (dx, *dws) if gradient is not None]
+
+
+def _shape(factors: Sequence[Tensor]) -> tuple[int, int]:
+    return matrix_shape([w.shape for w in factors])
+
+
+ks_matmul = Product("ks_matmul", "Tensor[] factors", _multiply, _differentiate, _shape)

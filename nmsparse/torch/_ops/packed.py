@@ -1,0 +1,77 @@
+"""x·Wᵀ for a packed matrix W, and the moves between its values and the dense matrix.
+
+The constants of each operator are W's bitmap, its number of columns, and its pattern.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.scheme import Scheme
+from ..._dispatch import plans
+from ...packed import pack
+from ...packed.layout import PackedLayout
+from ...packed.product import differentiate, expand, plan_multiply
+from .autograd import Product, operator
+
+_CONSTANTS = "Tensor bitmap, SymInt columns, int n, int m, bool transposable"
+
+
+def _layout(bitmap: Tensor, columns: int, n: int, m: int, transposable: bool) -> PackedLayout:
+    return PackedLayout((bitmap.shape[0], columns), Scheme(n, m, transposable))
+
+
+def _multiply(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> Tensor:
+    return plans.run(_plan, {"x": x, "values": values[0], "bitmap": bitmap}, *others)[0]
+
+
+def _plan(place: plans.Place, named: Mapping[str, Any], *others: Any) -> plans.Plan:
+    return plan_multiply(place, named, _layout(named["bitmap"], *others), transposed=False, batch_last=False)
+
+
+def _differentiate(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others: Any) -> list[Tensor]:
+    *others, dy, (need_dx, need_dw) = others  # type: ignore[assignment]
+    gradients = differentiate(
+        x, values[0], bitmap, _layout(bitmap, *others), dy, need_dx=need_dx, need_dw=need_dw
+    )
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _shape(values: Sequence[Tensor], *constants: Any) -> tuple[int, int]:
+    return _layout(*constants).shape
+
+
+nm_matmul = Product("nm_matmul", f"Tensor[] values, {_CONSTANTS}", _multiply, _differentiate, _shape)
+
+
+def kept_positions(bitmap: Tensor, columns: int) -> Tensor:
+    """The mask that a bitmap stands for."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=bitmap.device)
+    return (bitmap[:, :, None] & bits).flatten(1)[:, :columns] != 0
+
+
+def _unpack(values: Tensor, bitmap: Tensor, *others: Any) -> Tensor:
+    return expand(values, bitmap, _layout(bitmap, *others))
+
+
+def _gather(w: Tensor, bitmap: Tensor, columns: int, n: int, m: int, transposable: bool) -> Tensor:
+    keep = kept_positions(bitmap, columns)
+    return pack(torch.where(keep, w, 0), n, m, mask=keep, transposable=False, pad=True).values
+
+
+def _save_constants(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.constants = inputs[1:]
+
+
+def _differentiate_by(adjoint: Any) -> Any:
+    return lambda ctx, gradient: (adjoint(gradient, *ctx.constants), *(None for _ in ctx.constants))
+
+
+nm_unpack = operator("nm_unpack", f"(Tensor values, {_CONSTANTS}) -> Tensor", _unpack)
+nm_gather = operator("nm_gather", f"(Tensor w, {_CONSTANTS}) -> Tensor", _gather)
+nm_unpack.register_fake(lambda values, *constants: values.new_empty(_layout(*constants).shape))
+nm_gather.register_fake(lambda w, *constants: w.new_empty(_layout(*constants).values_shape))
+nm_unpack.register_autograd(_differentiate_by(nm_gather), setup_context=_save_constants)
+nm_gather.register_autograd(_differentiate_by(nm_unpack), setup_context=_save_constants)
