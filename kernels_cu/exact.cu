@@ -1,5 +1,5 @@
 // The exact solver: price sweeps, then shortest augmenting paths.
-#include "teams.cuh"
+#include "thread_group.cuh"
 
 // nmsparse/_core/scores.py derives these.
 constexpr float SCORE_CEILING = 535822336.0f;
@@ -10,7 +10,7 @@ constexpr int CLAMP = 2048;
 constexpr int ZOOM = 65536;
 constexpr int ZOOMED_NOISE = 64;
 
-// A sweep costs about a third of a path, and teams that share a warp wait for each other's paths.
+// A sweep costs about a third of a path, and groups that share a warp wait for each other's paths.
 constexpr int SWEEPS = 5;
 constexpr int NO_MOVE = -(1 << 29);  // below the gain of any move
 constexpr u32 UNREACHED = ~0u;
@@ -28,38 +28,38 @@ __device__ __forceinline__ int diagonal_noise(int diagonal) {
 }
 
 template <int M>
-__device__ __forceinline__ void quantise(const Team<M>& team, Workspace<M>& work, const float (&magnitudes)[M], int noise) {
-    work.prices.at[threadIdx.x] = noise * diagonal_noise(team.member) >> 10;
-    team.sync();
+__device__ __forceinline__ void quantise(const ThreadGroup<M>& group, Workspace<M>& work, const float (&magnitudes)[M], int noise) {
+    work.prices.at[threadIdx.x] = noise * diagonal_noise(group.member) >> 10;
+    group.sync();
     int column[M];
 #pragma unroll
-    for (int i = 0; i < M; ++i) column[i] = int(magnitudes[i]) + work.prices.at[team.first + team.diagonal(i)];
-    team.put_column(work.scores + team.first, column);
+    for (int i = 0; i < M; ++i) column[i] = int(magnitudes[i]) + work.prices.at[group.first + group.diagonal(i)];
+    group.put_column(work.scores + group.first, column);
 }
 
 // The member's row (or column) of scores, less the price that each crossing line's member passes.
 template <bool ROW, int M>
-__device__ __forceinline__ void priced_line(int (&line)[M], const Team<M>& team, Workspace<M>& work, int price) {
+__device__ __forceinline__ void priced_line(int (&line)[M], const ThreadGroup<M>& group, Workspace<M>& work, int price) {
     int crossing[M];
-    team.exchange(crossing, price, work.prices);
-    team.template get_line<ROW>(line, work.scores + team.first);
+    group.exchange(crossing, price, work.prices);
+    group.template get_line<ROW>(line, work.scores + group.first);
 #pragma unroll
     for (int k = 0; k < M; ++k) line[k] -= crossing[k];
 }
 
 // The price halfway between the line's N-th and (N+1)-th best.
 template <bool ROW, int N, int M>
-__device__ __forceinline__ int price_line(const Team<M>& team, Workspace<M>& work, int crossing) {
+__device__ __forceinline__ int price_line(const ThreadGroup<M>& group, Workspace<M>& work, int crossing) {
     int line[M];
-    priced_line<ROW>(line, team, work, crossing);
+    priced_line<ROW>(line, group, work, crossing);
     const Cut<int> pair = cut<N>(line);
     return (pair.above >> 1) + (pair.below >> 1);
 }
 
 // Keep each row's N best at the column prices v. Return the rows that the member's column keeps.
-template <int N, int M> __device__ __forceinline__ Bits<M> keep_best(const Team<M>& team, Workspace<M>& work, int v) {
+template <int N, int M> __device__ __forceinline__ Bits<M> keep_best(const ThreadGroup<M>& group, Workspace<M>& work, int v) {
     int line[M], sorted[M];
-    priced_line<true>(line, team, work, v);
+    priced_line<true>(line, group, work, v);
 #pragma unroll
     for (int j = 0; j < M; ++j) sorted[j] = line[j];
     const int bound = cut<N>(sorted).above;
@@ -71,63 +71,63 @@ template <int N, int M> __device__ __forceinline__ Bits<M> keep_best(const Team<
     }
     // Ties at the bound kept too many. Each row sheds from its own diagonal on, which spreads the load.
     while (count_bits(columns) > N) {
-        const Bits<M> ahead = tied >> team.member << team.member, shed = Bits<M>(1) << lowest_bit(ahead ? ahead : tied);
+        const Bits<M> ahead = tied >> group.member << group.member, shed = Bits<M>(1) << lowest_bit(ahead ? ahead : tied);
         columns ^= shed;
         tied ^= shed;
     }
     Bits<M> rows[M], kept = 0;
-    team.exchange(rows, columns, work.rows);
+    group.exchange(rows, columns, work.rows);
 #pragma unroll
-    for (int i = 0; i < M; ++i) kept |= (rows[i] >> team.member & 1) << i;
+    for (int i = 0; i < M; ++i) kept |= (rows[i] >> group.member & 1) << i;
     return kept;
 }
 
 // Dijkstra over columns, from `source` to the nearest of `goals`, which it returns. It raises the prices on
 // the way and leaves each column's predecessor in `parent`.
 template <int M>
-__device__ __forceinline__ int shortest_path(const Team<M>& team, Square<int, M> scores, const int (&column)[M],
+__device__ __forceinline__ int shortest_path(const ThreadGroup<M>& group, Square<int, M> scores, const int (&column)[M],
                                              Bits<M> kept, int source, Bits<M> goals, int& v, int& parent) {
-    u32 distance = team.member == source ? 0 : UNREACHED, reach = 0;
-    bool settled = !team.real;
+    u32 distance = group.member == source ? 0 : UNREACHED, reach = 0;
+    bool settled = !group.real;
     int j = source;
-    while (team.any_in_step(!(goals >> j & 1))) {
+    while (group.any_in_step(!(goals >> j & 1))) {
         const bool searching = !(goals >> j & 1);
         // The best gain, over the rows that keep column j, of moving that cell to this member's column.
-        const Bits<M> movable = team.from_member(kept, j) & ~kept;
+        const Bits<M> movable = group.from_member(kept, j) & ~kept;
         int gain = NO_MOVE;
 #pragma unroll
         for (int i = 0; i < M; ++i) {
             const int leaving = scores[i][j];
             if (movable >> i & 1) gain = max(gain, column[i] - leaving);
         }
-        const u32 through = reach + u32(v) - u32(team.from_member(v, j)) - u32(gain);
+        const u32 through = reach + u32(v) - u32(group.from_member(v, j)) - u32(gain);
         if (searching && movable && through < distance) distance = through, parent = j;
-        settled |= team.member == j;
+        settled |= group.member == j;
 
-        const u32 open = settled ? UNREACHED : distance, nearest = ~team.largest(~open);
-        const Bits<M> next = team.ballot(open == nearest);
+        const u32 open = settled ? UNREACHED : distance, nearest = ~group.largest(~open);
+        const Bits<M> next = group.ballot(open == nearest);
         if (searching) reach = nearest, j = lowest_bit(next & goals ? next & goals : next);
     }
-    if (team.real) v += int(reach - min(distance, reach));
+    if (group.real) v += int(reach - min(distance, reach));
     return j;
 }
 
 // Move cells from overfull columns to short ones, each along a cheapest path.
 template <int N, int M>
-__device__ __forceinline__ void mend(const Team<M>& team, Square<int, M> scores, Bits<M>& kept, int& v) {
-    while (team.any_in_step(count_bits(kept) > N)) {
-        const Bits<M> over = team.ballot(count_bits(kept) > N), wanting = team.ballot(count_bits(kept) < N);
+__device__ __forceinline__ void mend(const ThreadGroup<M>& group, Square<int, M> scores, Bits<M>& kept, int& v) {
+    while (group.any_in_step(count_bits(kept) > N)) {
+        const Bits<M> over = group.ballot(count_bits(kept) > N), wanting = group.ballot(count_bits(kept) < N);
         int column[M], parent = 0;
-        team.template get_line<false>(column, scores);
-        // A team with nothing left to mend finds its goal at its source.
+        group.template get_line<false>(column, scores);
+        // A group with nothing left to mend finds its goal at its source.
         const int source = lowest_bit(over);
-        int k = shortest_path(team, scores, column, kept, source, over ? wanting : 1, v, parent);
-        while (team.any_in_step(k != source)) {
-            const int j = team.from_member(parent, k);
-            const Bits<M> movable = team.from_member(kept, j) & ~team.from_member(kept, k);
-            const int i = team.best_member(movable >> team.member & 1 ? scores[team.member][k] - scores[team.member][j] : NO_MOVE);
+        int k = shortest_path(group, scores, column, kept, source, over ? wanting : 1, v, parent);
+        while (group.any_in_step(k != source)) {
+            const int j = group.from_member(parent, k);
+            const Bits<M> movable = group.from_member(kept, j) & ~group.from_member(kept, k);
+            const int i = group.best_member(movable >> group.member & 1 ? scores[group.member][k] - scores[group.member][j] : NO_MOVE);
             if (k != source) {
-                if (team.member == j || team.member == k) kept ^= Bits<M>(1) << i;
+                if (group.member == j || group.member == k) kept ^= Bits<M>(1) << i;
                 k = j;
             }
         }
@@ -136,9 +136,9 @@ __device__ __forceinline__ void mend(const Team<M>& team, Square<int, M> scores,
 
 // Replace the magnitudes by their reduced costs, clamped and enlarged.
 template <int N, int M>
-__device__ __forceinline__ void magnify(float (&magnitudes)[M], const Team<M>& team, Workspace<M>& work, int v) {
+__device__ __forceinline__ void magnify(float (&magnitudes)[M], const ThreadGroup<M>& group, Workspace<M>& work, int v) {
     int u[M];
-    team.exchange(u, price_line<true, N>(team, work, v), work.prices);
+    group.exchange(u, price_line<true, N>(group, work, v), work.prices);
 #pragma unroll
     for (int i = 0; i < M; ++i) {
         const int whole = int(magnitudes[i]), reduced = min(max(whole - u[i] - v, -CLAMP), CLAMP);
@@ -158,15 +158,15 @@ __device__ __forceinline__ void load_signed(float (&scores)[M], const float* w, 
 template <class T, int N, int M, bool SIGNED = false>
 __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) exact(const T* __restrict__ w, Matrices shape, bool* __restrict__ mask, u64* first_bad) {
     __shared__ Workspace<M> work;
-    const Team<M> team;
-    const Patch block = locate<M, M>(shape, team.block_number());
+    const ThreadGroup<M> group;
+    const Patch block = locate<M, M>(shape, group.block_number());
 
     float magnitudes[M], total = 0;
-    if constexpr (SIGNED) load_signed(magnitudes, w, shape, block, team.member);
-    else load_scores(magnitudes, w, shape, block, team, SCORE_CEILING, first_bad);
+    if constexpr (SIGNED) load_signed(magnitudes, w, shape, block, group.member);
+    else load_scores(magnitudes, w, shape, block, group, SCORE_CEILING, first_bad);
 #pragma unroll
     for (int i = 0; i < M; ++i) total += magnitudes[i];
-    total = team.reduce(total, [](float a, float b) { return a + b; });
+    total = group.reduce(total, [](float a, float b) { return a + b; });
     constexpr float NOISE_SHARE = TOLERANCE / ((N < M - N ? N : M - N) * M);
     const int noise = SIGNED ? MIN_NOISE : int(fmaxf(total * (float(N) / M), SCORE_CEILING) * NOISE_SHARE);
     const bool coarse = SIGNED || ((noise < MIN_NOISE || total < LONE_OUTLIER * SCORE_CEILING) && total > 0);
@@ -175,18 +175,18 @@ __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) exact(const T* __re
     Bits<M> result = 0;
 #pragma unroll 1
     for (bool zoomed = false;; zoomed = true) {
-        quantise(team, work, magnitudes, zoomed ? ZOOMED_NOISE : max(noise, MIN_NOISE));
+        quantise(group, work, magnitudes, zoomed ? ZOOMED_NOISE : max(noise, MIN_NOISE));
         int v = 0;
 #pragma unroll 1
         for (int sweep = 0; sweep < SWEEPS; ++sweep) {
-            v = price_line<false, N>(team, work, price_line<true, N>(team, work, v));
-            v -= team.from_member(v, 0);  // Only differences matter; this keeps the prices within 32 bits.
+            v = price_line<false, N>(group, work, price_line<true, N>(group, work, v));
+            v -= group.from_member(v, 0);  // Only differences matter; this keeps the prices within 32 bits.
         }
-        Bits<M> kept = keep_best<N>(team, work, v);
-        mend<N>(team, work.scores + team.first, kept, v);
+        Bits<M> kept = keep_best<N>(group, work, v);
+        mend<N>(group, work.scores + group.first, kept, v);
         if (coarse || !zoomed) result = kept;
-        if (zoomed || !team.any_in_step(coarse)) break;
-        magnify<N>(magnitudes, team, work, v);
+        if (zoomed || !group.any_in_step(coarse)) break;
+        magnify<N>(magnitudes, group, work, v);
     }
-    store_mask<M>(mask, shape, block, team.member, result);
+    store_mask<M>(mask, shape, block, group.member, result);
 }

@@ -1,4 +1,4 @@
-// y = x w^T for each group and strand. With w transposed it gives the gradient of x.
+// y = x w^T for each group and channel. With w transposed it gives the gradient of x.
 #include "ks_product.cuh"
 
 // A block computes `rows_per_block` rows of one column tile of y, a tile at a time. If `resident`, it
@@ -8,7 +8,7 @@ template <class X, class W, class Y, class P, int THREADS, int STAGES, class T =
 __global__ void __launch_bounds__(THREADS, 1)
 ks_forward(const T* x, View x_view, const T* w, View w_view, T* y, View y_view, Schedule schedule,
            int rows_per_block, bool resident) {
-    const Index corner = schedule.corner(rows_per_block, Y::COLUMNS, Y::STRANDS);
+    const Index corner = schedule.corner(rows_per_block, Y::COLUMNS, Y::CHANNELS);
     if (corner.row >= y_view.rows) return;
     const int row_tiles = ceil_div(at_most(y_view.rows - corner.row, rows_per_block), Y::ROWS);
     const int depth_tiles = ceil_div(x_view.columns, X::COLUMNS);
@@ -17,8 +17,8 @@ ks_forward(const T* x, View x_view, const T* w, View w_view, T* y, View y_view, 
     const W w_tiles{(x_tiles + STAGES).data};
     const Y y_tile{resident ? (w_tiles + depth_tiles).data : x_tiles.data};
 
-    Cursor<X, THREADS> x_at(x, x_view, {corner.group, corner.row, 0, corner.strand});
-    Cursor<W, THREADS> w_at(w, w_view, {corner.group, corner.column, 0, corner.strand});
+    Cursor<X, THREADS> x_at(x, x_view, {corner.group, corner.row, 0, corner.channel});
+    Cursor<W, THREADS> w_at(w, w_view, {corner.group, corner.column, 0, corner.channel});
     int loaded = 0, depth_left = depth_tiles;
     const auto load = [&](int stage) {
         x_at.load(x_tiles + stage);
@@ -46,7 +46,7 @@ ks_forward(const T* x, View x_view, const T* w, View w_view, T* y, View y_view, 
         if (!resident) __syncthreads();
         product.round_into(y_tile);
         __syncthreads();
-        const Index y_corner = {corner.group, corner.row + row_tile * Y::ROWS, corner.column, corner.strand};
+        const Index y_corner = {corner.group, corner.row + row_tile * Y::ROWS, corner.column, corner.channel};
         Cursor<Y, THREADS, T>(y, y_view, y_corner).store(y_tile);
     }
 }

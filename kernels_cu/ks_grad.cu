@@ -1,17 +1,17 @@
-// dw = dy^T x for each group and strand, and dx = dy w from the same read of dy where the block fits.
+// dw = dy^T x for each group and channel, and dx = dy w from the same read of dy where the block fits.
 #include "ks_product.cuh"
 
 // A block sums one tile of dw over split blockIdx.y of the batch, into that split's own copy of dw, so
-// that the order of the sum is fixed. Unless DxPart is void the tile is the whole matrix, and the block
+// that the order of the sum is fixed. Unless DxSubtile is void the tile is the whole matrix, and the block
 // keeps w in shared memory to compute dx as well.
-template <class X, class Dy, class DwPart, class DxPart, int THREADS, int STAGES, class T = typename X::T>
+template <class X, class Dy, class DwSubtile, class DxSubtile, int THREADS, int STAGES, class T = typename X::T>
 __global__ void __launch_bounds__(THREADS, 1)
 ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_view, T* dx, View dx_view,
         Accumulator<T>* partials, View dw_view, i64 dw_size, Schedule schedule, i64 rows_per_split) {
-    constexpr bool WITH_DX = !is_same<DxPart, void>;
-    using W = Tile<T, Dy::COLUMNS, X::COLUMNS, X::STRANDS, false>;
+    constexpr bool WITH_DX = !is_same<DxSubtile, void>;
+    using W = Tile<T, Dy::COLUMNS, X::COLUMNS, X::CHANNELS, false>;
 
-    const Index corner = schedule.corner(W::ROWS, W::COLUMNS, W::STRANDS);
+    const Index corner = schedule.corner(W::ROWS, W::COLUMNS, W::CHANNELS);
     if (corner.row >= dw_view.rows) return;
     const i64 first_row = blockIdx.y * rows_per_split;
     const int steps = ceil_div(min(rows_per_split, x_view.rows - first_row), X::ROWS);
@@ -21,9 +21,9 @@ ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_v
     const W w_tile{(dy_tiles + STAGES).data};
     if constexpr (WITH_DX) Cursor<W, THREADS>(w, w_view, corner).load(w_tile);  // arrives with the first step
 
-    Cursor<X, THREADS> x_at(x, x_view, {corner.group, first_row, corner.column, corner.strand});
-    Cursor<Dy, THREADS> dy_at(dy, dy_view, {corner.group, first_row, corner.row, corner.strand});
-    Cursor<X, THREADS, T> dx_at(dx, dx_view, {corner.group, first_row, 0, corner.strand});
+    Cursor<X, THREADS> x_at(x, x_view, {corner.group, first_row, corner.column, corner.channel});
+    Cursor<Dy, THREADS> dy_at(dy, dy_view, {corner.group, first_row, corner.row, corner.channel});
+    Cursor<X, THREADS, T> dx_at(dx, dx_view, {corner.group, first_row, 0, corner.channel});
     constexpr Index STEP = {0, X::ROWS, 0, 0};
     const auto load = [&](int stage) {
         x_at.load(x_tiles + stage);
@@ -33,14 +33,14 @@ ks_grad(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_v
     };
     Pipeline<STAGES> pipeline(steps, load);
 
-    Product<typename Dy::Transposed, typename X::Transposed, DwPart, THREADS> dw_product;
+    Product<typename Dy::Transposed, typename X::Transposed, DwSubtile, THREADS> dw_product;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
         const int stage = pipeline.next(load);
         dw_product.add((dy_tiles + stage).transposed(), (x_tiles + stage).transposed());
         if constexpr (WITH_DX) {
             const X dx_tile{(w_tile + 1).data};
-            Product<Dy, typename W::Transposed, DxPart, THREADS, X::COLUMN_MAJOR> dx_product;
+            Product<Dy, typename W::Transposed, DxSubtile, THREADS, X::COLUMN_MAJOR> dx_product;
             dx_product.add(dy_tiles + stage, w_tile.transposed());
             dx_product.round_into(dx_tile);
             __syncthreads();

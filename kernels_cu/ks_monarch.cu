@@ -2,34 +2,34 @@
 #include "ks_product.cuh"
 
 // The intermediate z stays in shared memory, as the tiles that the left factor reads. Column j of the
-// right factor's group i is column i of the left factor's strand j.
+// right factor's group i is column i of the left factor's channel j.
 template <class Z, int SPACING> struct Intermediate {
     typename Z::T* data;
     int group;
 
-    __device__ __forceinline__ Z tile(int strand_tile) const { return {data + strand_tile * SPACING}; }
+    __device__ __forceinline__ Z tile(int channel_tile) const { return {data + channel_tile * SPACING}; }
     __device__ __forceinline__ typename Z::T* at(int row, u32 column, int) const {
-        return tile(column / Z::STRANDS).at(row, group, column % Z::STRANDS);
+        return tile(column / Z::CHANNELS).at(row, group, column % Z::CHANNELS);
     }
 };
 
 // A block takes X::ROWS rows of the batch through both factors, and streams all the weights from L2.
-template <class X, class Right, class RightPart, class Left, class LeftPart, int THREADS, int RIGHT_STAGES,
+template <class X, class Right, class RightSubtile, class Left, class LeftSubtile, int THREADS, int RIGHT_STAGES,
           int LEFT_STAGES, class T = typename X::T>
 __global__ void __launch_bounds__(THREADS, 1)
 ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* left, View left_view,
            T* y, View y_view) {
-    using Z = Tile<T, X::ROWS, Left::COLUMNS, Left::STRANDS, false>;
-    using Y = Tile<T, X::ROWS, Left::ROWS, Left::STRANDS, false>;
-    constexpr int STRAND_TILES = Right::ROWS / Left::STRANDS;
+    using Z = Tile<T, X::ROWS, Left::COLUMNS, Left::CHANNELS, false>;
+    using Y = Tile<T, X::ROWS, Left::ROWS, Left::CHANNELS, false>;
+    constexpr int CHANNEL_TILES = Right::ROWS / Left::CHANNELS;
     constexpr int SPACING = Z::SIZE > Y::SIZE ? Z::SIZE : Y::SIZE;  // each tile of y is staged over its z
 
     const Index corner = {0, i64(blockIdx.x) * X::ROWS, 0, 0};
     const int groups = left_view.columns;
     Intermediate<Z, SPACING> z{dynamic_shared<T>()};
-    T* const stages = z.tile(STRAND_TILES).data;
+    T* const stages = z.tile(CHANNEL_TILES).data;
     if (groups < Z::COLUMNS) {  // no group fills the columns that pad z to a whole tile
-        constexpr int VECTORS = STRAND_TILES * SPACING / Z::VECTOR;
+        constexpr int VECTORS = CHANNEL_TILES * SPACING / Z::VECTOR;
         for (int i = threadIdx.x; i < VECTORS; i += THREADS) dynamic_shared<uint4>()[i] = {};
     }
 
@@ -48,31 +48,31 @@ ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* le
 #pragma unroll 1
     for (; z.group < groups; ++z.group) {
         const int stage = right_pipeline.next(load_right);
-        Product<X, Right, RightPart, THREADS> product;
+        Product<X, Right, RightSubtile, THREADS> product;
         product.add(x_tiles + stage, right_tiles + stage);
         product.round_into(z);
     }
     __syncthreads();
 
-    // The left factor, a tile of strands at a time.
+    // The left factor, a tile of channels at a time.
     const Left left_tiles{stages};
     Cursor<Left, THREADS> left_at(left, left_view, {});
     Cursor<Y, THREADS, T> y_at(y, y_view, corner);
     const auto load_left = [&](int stage) {
         left_at.load(left_tiles + stage);
-        left_at.move({0, 0, 0, Left::STRANDS});
+        left_at.move({0, 0, 0, Left::CHANNELS});
     };
-    Pipeline<LEFT_STAGES> left_pipeline(STRAND_TILES, load_left);
+    Pipeline<LEFT_STAGES> left_pipeline(CHANNEL_TILES, load_left);
 #pragma unroll 1
-    for (int strand_tile = 0; strand_tile < STRAND_TILES; ++strand_tile) {
+    for (int channel_tile = 0; channel_tile < CHANNEL_TILES; ++channel_tile) {
         const int stage = left_pipeline.next(load_left);
-        Product<Z, Left, LeftPart, THREADS> product;
-        product.add(z.tile(strand_tile), left_tiles + stage);
-        const Y y_tile{z.tile(strand_tile).data};
+        Product<Z, Left, LeftSubtile, THREADS> product;
+        product.add(z.tile(channel_tile), left_tiles + stage);
+        const Y y_tile{z.tile(channel_tile).data};
         __syncthreads();
         product.round_into(y_tile);
         __syncthreads();
         y_at.store(y_tile);
-        y_at.move({0, 0, 0, Y::STRANDS});
+        y_at.move({0, 0, 0, Y::CHANNELS});
     }
 }

@@ -1,7 +1,7 @@
 // Blocks of at most 4x4, such as butterflies: a thread keeps its weights in registers and walks the batch.
 #include "ks_view.cuh"
 
-// A thread's V neighbouring elements of each column of an array: V strands, or V rows if ALONG_ROWS.
+// A thread's V neighbouring elements of each column of an array: V channels, or V rows if ALONG_ROWS.
 template <class T, int V, bool ALONG_ROWS> struct Strip {
     using Sum = Accumulator<T>;
     static constexpr int BYTES = V * sizeof(T);
@@ -50,10 +50,10 @@ template <class T, int V, bool ALONG_ROWS> struct Strip {
 
 private:
     __device__ __forceinline__ static i64 stride(const View& view) {
-        return ALONG_ROWS ? view.row_stride : view.strand_stride;
+        return ALONG_ROWS ? view.row_stride : view.channel_stride;
     }
     __device__ __forceinline__ static int length(const View& view, Index at) {
-        return at_most(ALONG_ROWS ? view.rows - at.row : view.strands - at.strand, V);
+        return at_most(ALONG_ROWS ? view.rows - at.row : view.channels - at.channel, V);
     }
 };
 
@@ -64,32 +64,32 @@ template <class Sum> __device__ __forceinline__ Sum warp_sum(Sum sum) {
 }
 
 // y = x w^T if PRODUCT; partials[split] = dy^T x over the split's rows if GRADIENT. The backward pass
-// runs both with w transposed, so that its x is the caller's dy. A thread owns V strands of a group; if
-// BATCH_INNER a warp owns one strand, and each thread V rows at a time. Splits take turns at the rows.
+// runs both with w transposed, so that its x is the caller's dy. A thread owns V channels of a group; if
+// BATCH_INNER a warp owns one channel, and each thread V rows at a time. Splits take turns at the rows.
 template <class T, int B, int C, int V, bool BATCH_INNER, bool PRODUCT, bool GRADIENT, int THREADS>
 __global__ void __launch_bounds__(THREADS)
 ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_view, T* y, View y_view,
          Accumulator<T>* partials, View dw_view, i64 dw_size, i64 groups, i64 splits) {
     using Sum = Accumulator<T>;
     using Activations = Strip<T, V, BATCH_INNER>;
-    constexpr int STRANDS = BATCH_INNER ? 1 : V, TEAM = BATCH_INNER ? WARP : 1, ROWS = BATCH_INNER ? V : 1;
+    constexpr int CHANNELS = BATCH_INNER ? 1 : V, GROUP_THREADS = BATCH_INNER ? WARP : 1, ROWS = BATCH_INNER ? V : 1;
 
-    // Neighbouring teams take neighbouring memory.
-    const i64 strand_tiles = ceil_div(x_view.strands, STRANDS), stacks = groups * strand_tiles;
-    const i64 team = (i64(blockIdx.x) * THREADS + threadIdx.x) / TEAM;
-    if (team >= stacks * splits) return;
-    const i64 stack = BATCH_INNER ? team / splits : team % stacks;
-    const i64 split = BATCH_INNER ? team % splits : team / stacks;
-    const i64 group = stack / strand_tiles, strand = stack % strand_tiles * STRANDS;
-    const int member = threadIdx.x % TEAM;
+    // Neighbouring thread groups take neighbouring memory.
+    const i64 channel_tiles = ceil_div(x_view.channels, CHANNELS), stacks = groups * channel_tiles;
+    const i64 thread_group = (i64(blockIdx.x) * THREADS + threadIdx.x) / GROUP_THREADS;
+    if (thread_group >= stacks * splits) return;
+    const i64 stack = BATCH_INNER ? thread_group / splits : thread_group % stacks;
+    const i64 split = BATCH_INNER ? thread_group % splits : thread_group / stacks;
+    const i64 group = stack / channel_tiles, channel = stack % channel_tiles * CHANNELS;
+    const int member = threadIdx.x % GROUP_THREADS;
 
-    Sum weights[B][C][STRANDS], dw[B][C][STRANDS] = {};
+    Sum weights[B][C][CHANNELS], dw[B][C][CHANNELS] = {};
 #pragma unroll
     for (int j = 0; j < B; ++j) {
         if constexpr (PRODUCT) {
-            using Weights = Strip<T, STRANDS, false>;
+            using Weights = Strip<T, CHANNELS, false>;
             typename Weights::Bits bits[C];
-            Weights::fetch(bits, w, w_view, {group, j, 0, strand});
+            Weights::fetch(bits, w, w_view, {group, j, 0, channel});
             Weights::widen(weights[j], bits);
         }
     }
@@ -98,10 +98,10 @@ ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_
     typename Activations::Bits next_x[C], next_dy[B];
     const auto fetch = [&](i64 row) {
         if (row >= x_view.rows) return;
-        Activations::fetch(next_x, x, x_view, {group, row, 0, strand});
-        if constexpr (GRADIENT) Activations::fetch(next_dy, dy, dy_view, {group, row, 0, strand});
+        Activations::fetch(next_x, x, x_view, {group, row, 0, channel});
+        if constexpr (GRADIENT) Activations::fetch(next_dy, dy, dy_view, {group, row, 0, channel});
     };
-    const i64 first_row = (split * TEAM + member) * ROWS, step = splits * TEAM * ROWS;
+    const i64 first_row = (split * GROUP_THREADS + member) * ROWS, step = splits * GROUP_THREADS * ROWS;
     fetch(first_row);
 #pragma unroll 1
     for (i64 row = first_row; row < x_view.rows; row += step) {
@@ -115,20 +115,20 @@ ks_small(const T* x, View x_view, const T* dy, View dy_view, const T* w, View w_
 #pragma unroll
             for (int i = 0; i < C * V; ++i) {
                 const int k = i / V, v = i % V;
-                if constexpr (PRODUCT) ys[v] += weights[j][k][v % STRANDS] * xs[k][v];
-                if constexpr (GRADIENT) dw[j][k][v % STRANDS] += dys[j][v] * xs[k][v];
+                if constexpr (PRODUCT) ys[v] += weights[j][k][v % CHANNELS] * xs[k][v];
+                if constexpr (GRADIENT) dw[j][k][v % CHANNELS] += dys[j][v] * xs[k][v];
             }
-            if constexpr (PRODUCT) Activations::store(ys, y, y_view, {group, row, j, strand});
+            if constexpr (PRODUCT) Activations::store(ys, y, y_view, {group, row, j, channel});
         }
     }
 
     if constexpr (GRADIENT) {
 #pragma unroll
         for (int i = 0; i < B * C; ++i) {
-            Sum(&sums)[STRANDS] = dw[i / C][i % C];
+            Sum(&sums)[CHANNELS] = dw[i / C][i % C];
             if constexpr (BATCH_INNER) sums[0] = warp_sum(sums[0]);
-            const Index at = {group, i / C, i % C, strand};
-            if (member == 0) Strip<Sum, STRANDS, false>::store(sums, partials + split * dw_size, dw_view, at);
+            const Index at = {group, i / C, i % C, channel};
+            if (member == 0) Strip<Sum, CHANNELS, false>::store(sums, partials + split * dw_size, dw_view, at);
         }
     }
 }

@@ -2,18 +2,18 @@
 #include "ks_view.cuh"
 #include "pipeline.cuh"
 
-// ROWS x COLUMNS of STRANDS adjacent matrices. The strands are innermost, as in global memory, so a tile is
+// ROWS x COLUMNS of CHANNELS adjacent matrices. The channels are innermost, as in global memory, so a tile is
 // copied as it lies: in lines, which are its rows, or its columns if COLUMN_MAJOR.
-template <class Element, int ROWS_, int COLUMNS_, int STRANDS_, bool COLUMN_MAJOR_> struct Tile {
+template <class Element, int ROWS_, int COLUMNS_, int CHANNELS_, bool COLUMN_MAJOR_> struct Tile {
     using T = Element;
-    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, STRANDS = STRANDS_;
+    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, CHANNELS = CHANNELS_;
     static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
-    using Transposed = Tile<T, COLUMNS, ROWS, STRANDS, !COLUMN_MAJOR>;
+    using Transposed = Tile<T, COLUMNS, ROWS, CHANNELS, !COLUMN_MAJOR>;
 
     static constexpr int VECTOR = 16 / sizeof(T);
     static constexpr int LINES = COLUMN_MAJOR ? COLUMNS : ROWS;
     static constexpr int POSITIONS = COLUMN_MAJOR ? ROWS : COLUMNS;
-    static constexpr int WIDTH = POSITIONS * STRANDS;
+    static constexpr int WIDTH = POSITIONS * CHANNELS;
     // Lines lie an odd multiple of 32 bytes apart, or 48 bytes if they are that short.
     static constexpr bool SHORT = WIDTH == 2 * VECTOR;
     static constexpr int PITCH = (SHORT ? 3 : ceil_div(WIDTH, 4 * VECTOR) * 4 + 2) * VECTOR;
@@ -25,14 +25,14 @@ template <class Element, int ROWS_, int COLUMNS_, int STRANDS_, bool COLUMN_MAJO
     __device__ __forceinline__ Transposed transposed() const { return {data}; }
     __device__ __forceinline__ Tile operator+(int tiles) const { return {data + tiles * SIZE}; }
 
-    __device__ __forceinline__ T* at(int row, int column, int strand) const {
-        return (COLUMN_MAJOR ? line_start(column) + row * STRANDS : line_start(row) + column * STRANDS) + strand;
+    __device__ __forceinline__ T* at(int row, int column, int channel) const {
+        return (COLUMN_MAJOR ? line_start(column) + row * CHANNELS : line_start(row) + column * CHANNELS) + channel;
     }
 
     // The pitch spreads four lines over the banks. Shifting half of the lines by 16 bytes spreads eight;
     // where a warp reads only half of each position's 32 bytes, neighbouring lines must interleave.
     __device__ __forceinline__ static int line_offset(int line) {
-        constexpr bool HALVES = sizeof(T) == 2 && STRANDS == 16;
+        constexpr bool HALVES = sizeof(T) == 2 && CHANNELS == 16;
         return line * PITCH + (SHORT ? 0 : (HALVES ? line : line >> 2) & 1) * VECTOR;
     }
     __device__ __forceinline__ T* line_start(int line) const { return data + line_offset(line); }
@@ -41,16 +41,16 @@ template <class Element, int ROWS_, int COLUMNS_, int STRANDS_, bool COLUMN_MAJO
 // The part of a global array that a tile covers, by line and by element within a line.
 template <class Tile> struct Window {
     using T = typename Tile::T;
-    i64 line_stride, position_stride, strand_stride;
-    int lines, positions, strands;
+    i64 line_stride, position_stride, channel_stride;
+    int lines, positions, channels;
 
     __device__ __forceinline__ i64 offset(u32 line, u32 element) const {
-        return line * line_stride + element / Tile::STRANDS * position_stride + element % Tile::STRANDS * strand_stride;
+        return line * line_stride + element / Tile::CHANNELS * position_stride + element % Tile::CHANNELS * channel_stride;
     }
 
     // How many lines have this element within the array.
     __device__ __forceinline__ int lines_with(u32 element) const {
-        return int(element / Tile::STRANDS) < positions && int(element % Tile::STRANDS) < strands ? lines : 0;
+        return int(element / Tile::CHANNELS) < positions && int(element % Tile::CHANNELS) < channels ? lines : 0;
     }
 
     // Neighbouring threads follow the shorter stride, so that a transposed array still coalesces.
@@ -105,19 +105,19 @@ template <class Tile, int THREADS, class Element = const typename Tile::T> class
 
     const View& view;
     const u32 my_line = threadIdx.x / ACROSS, my_element = threadIdx.x % ACROSS * Tile::VECTOR;
-    // From the tile's corner to the array's edges. Registers are scarce, and no block goes FAR in rows or strands.
+    // From the tile's corner to the array's edges. Registers are scarce, and no block goes FAR in rows or channels.
     static constexpr int FAR = 1 << 30;
-    int rows_left, strands_left;
+    int rows_left, channels_left;
     i64 columns_left;
     Element* mine;  // this thread's first vector of the tile
 
     __device__ __forceinline__ Window<Tile> window() const {
         const int rows = min(rows_left, Tile::ROWS), columns = at_most(columns_left, Tile::COLUMNS);
-        const int strands = Tile::STRANDS == 1 ? 1 : min(strands_left, Tile::STRANDS);
+        const int channels = Tile::CHANNELS == 1 ? 1 : min(channels_left, Tile::CHANNELS);
         if constexpr (Tile::COLUMN_MAJOR) {
-            return {view.column_stride, view.row_stride, view.strand_stride, columns, rows, strands};
+            return {view.column_stride, view.row_stride, view.channel_stride, columns, rows, channels};
         }
-        return {view.row_stride, view.column_stride, view.strand_stride, rows, columns, strands};
+        return {view.row_stride, view.column_stride, view.channel_stride, rows, columns, channels};
     }
 
     __device__ __forceinline__ i64 my_offset() const { return window().offset(my_line, my_element); }
@@ -140,14 +140,14 @@ template <class Tile, int THREADS, class Element = const typename Tile::T> class
 public:
     __device__ __forceinline__ Cursor(Element* array, const View& view, Index corner) : view(view) {
         rows_left = at_most(view.rows - corner.row, FAR);
-        strands_left = at_most(view.strands - corner.strand, FAR);
+        channels_left = at_most(view.channels - corner.channel, FAR);
         columns_left = view.columns - corner.column;
         mine = array + view.offset(corner) + my_offset();
     }
 
     __device__ __forceinline__ void move(Index by) {
         rows_left -= by.row;
-        strands_left -= by.strand;
+        channels_left -= by.channel;
         columns_left -= by.column;
         mine += view.offset(by);
     }
@@ -170,12 +170,12 @@ public:
 };
 
 // Which output a block computes. Blocks that run at the same time should find each other's reads in L2,
-// so the index runs over, fastest first: strand tiles that share cache lines, a band of row tiles, the
-// column tiles, the remaining strand tiles and the groups, and the bands.
+// so the index runs over, fastest first: channel tiles that share cache lines, a band of row tiles, the
+// column tiles, the remaining channel tiles and the groups, and the bands.
 struct Schedule {
-    u32 near_tiles, band, column_tiles, far_tiles, strand_tiles;
+    u32 near_tiles, band, column_tiles, far_tiles, channel_tiles;
 
-    __device__ __forceinline__ Index corner(i64 rows, int columns, int strands) const {
+    __device__ __forceinline__ Index corner(i64 rows, int columns, int channels) const {
         u32 rest = blockIdx.x;
         const auto take = [&](u32 count) {
             const u32 digit = rest % count;
@@ -184,7 +184,7 @@ struct Schedule {
         };
         const u32 near = take(near_tiles), in_band = take(band), column_tile = take(column_tiles);
         const u32 stack = take(far_tiles) * near_tiles + near;
-        return {stack / strand_tiles, (rest * band + in_band) * rows, i64(column_tile) * columns,
-                i64(stack % strand_tiles) * strands};
+        return {stack / channel_tiles, (rest * band + in_band) * rows, i64(column_tile) * columns,
+                i64(stack % channel_tiles) * channels};
     }
 };

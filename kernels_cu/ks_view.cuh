@@ -1,18 +1,18 @@
 // How the Kronecker-sparse kernels see an array in global memory.
 //
 // Pattern (a, b, c, d) is a * d small dense products. Every array is a stack of matrices, indexed by a
-// group i < a and a strand l < d: x is (batch, c), y is (batch, b), and w is (b, c).
+// group i < a and a channel l < d: x is (batch, c), y is (batch, b), and w is (b, c).
 #include "common.cuh"
 
-struct Index { i64 group, row, column, strand; };
+struct Index { i64 group, row, column, channel; };
 
 struct View {
-    i64 rows, columns, strands;
-    i64 group_stride, row_stride, column_stride, strand_stride;  // in elements
+    i64 rows, columns, channels;
+    i64 group_stride, row_stride, column_stride, channel_stride;  // in elements
     i64 vectorized;  // every vector that the kernel moves is contiguous, aligned, and wholly in or out
 
     __device__ __forceinline__ i64 offset(Index at) const {
-        return at.group * group_stride + at.row * row_stride + at.column * column_stride + at.strand * strand_stride;
+        return at.group * group_stride + at.row * row_stride + at.column * column_stride + at.channel * channel_stride;
     }
 };
 

@@ -1,4 +1,4 @@
-// One step of the product with a few vectors, in shared memory: a piece of a packed matrix, still packed,
+// One step of gemv.cu, in shared memory: a piece of a packed matrix, still packed,
 // and the part of x that meets it.
 //
 // Here each group is widened to a power of two of at least RUN columns, so that no run of columns crosses a

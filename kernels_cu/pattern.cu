@@ -1,5 +1,5 @@
 // Applying a mask and checking a pattern.
-#include "teams.cuh"
+#include "thread_group.cuh"
 
 constexpr int APPLY_THREADS = 256;
 
@@ -19,14 +19,14 @@ __global__ void __launch_bounds__(APPLY_THREADS) apply_mask(const Word* __restri
 
 template <class T, int M>
 __global__ void __launch_bounds__(THREADS<M>) is_transposable(const T* __restrict__ a, Matrices shape, u32* broken, int n) {
-    const Team<M> team;
+    const ThreadGroup<M> group;
     Key<T> keys[M];
-    load_keys(keys, a, shape, locate<M, M>(shape, team.block_number()), team.member);
+    load_keys(keys, a, shape, locate<M, M>(shape, group.block_number()), group.member);
     int in_column = 0, fullest_row = 0;
 #pragma unroll
     for (int i = 0; i < M; ++i) {
         in_column += keys[i] != 0;
-        fullest_row = max(fullest_row, count_bits(team.ballot(keys[i] != 0)));
+        fullest_row = max(fullest_row, count_bits(group.ballot(keys[i] != 0)));
     }
     // A dense matrix breaks the pattern everywhere, so only one thread in a warp reports it.
     const bool any = __any_sync(FULL_WARP, max(in_column, fullest_row) > n);

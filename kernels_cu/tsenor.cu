@@ -12,7 +12,7 @@ constexpr float EXPONENT_LIMIT = 80.0f;
 constexpr float LOG2_E = 1.44269504f;
 
 template <int M> struct Dykstra {
-    const Team<M>& team;
+    const ThreadGroup<M>& group;
     Square<float, M> scores;
     Lines<float, M>& lines;
     float slope;
@@ -23,8 +23,8 @@ template <int M> struct Dykstra {
     // The exponents tau·log2(e)·scores - f - g of the member's row or column, rounded alike in both.
     template <bool ROW> __device__ __forceinline__ void exponents(float (&line)[M]) {
         float crossing[M];
-        team.exchange(crossing, ROW ? g : f, lines);
-        team.template get_line<ROW>(line, scores);
+        group.exchange(crossing, ROW ? g : f, lines);
+        group.template get_line<ROW>(line, scores);
 #pragma unroll
         for (int k = 0; k < M; ++k) line[k] = fmaf(line[k], slope, ROW ? -f : -crossing[k]) - (ROW ? crossing[k] : g);
     }
@@ -50,7 +50,7 @@ template <int M> struct Dykstra {
         exponentiate<true>(row);
         exponentiate<false>(column);
         float scalings[M];
-        team.exchange(scalings, u, lines);
+        group.exchange(scalings, u, lines);
         total = 0;
 #pragma unroll
         for (int i = 0; i < M; ++i) total += column[i] * scalings[i];
@@ -73,13 +73,13 @@ template <int M> struct Dykstra {
     __device__ __forceinline__ void iterate(int n) {
         float scalings[M], caps[M], total = 0;
         const float cap = __fdividef(1, u);
-        team.exchange(scalings, v, lines);
+        group.exchange(scalings, v, lines);
 #pragma unroll
         for (int j = 0; j < M; ++j) total += fminf(row[j] * scalings[j], cap);
         u = __fdividef(n, total);
 
-        team.exchange(caps, cap, lines);
-        team.exchange(scalings, u, lines);
+        group.exchange(caps, cap, lines);
+        group.exchange(scalings, u, lines);
         total = 0;
 #pragma unroll
         for (int i = 0; i < M; ++i) total += fminf(column[i] * v, caps[i]) * scalings[i];
@@ -89,16 +89,16 @@ template <int M> struct Dykstra {
 
 // The member's column of T, the plan before its last capping.
 template <int N, int M>
-__device__ __forceinline__ void dykstra(float (&plan)[M], const Team<M>& team, Square<float, M> scores, float tau, int iterations) {
+__device__ __forceinline__ void dykstra(float (&plan)[M], const ThreadGroup<M>& group, Square<float, M> scores, float tau, int iterations) {
     __shared__ Lines<float, M> lines;
-    Dykstra<M> state{team, scores, lines, tau * LOG2_E};
+    Dykstra<M> state{group, scores, lines, tau * LOG2_E};
     state.first_iteration(N);
 #pragma unroll 1
     for (int iteration = 1; iteration < iterations; ++iteration) {
         if (tau > PLAIN_TAU && iteration % ABSORB_EVERY == 0) state.absorb();
         state.iterate(N);
     }
-    team.exchange(plan, state.u, lines);
+    group.exchange(plan, state.u, lines);
 #pragma unroll
     for (int i = 0; i < M; ++i) plan[i] *= state.column[i] * state.v;
 }
@@ -106,11 +106,11 @@ __device__ __forceinline__ void dykstra(float (&plan)[M], const Team<M>& team, S
 // Out is bool for the mask, or float for the plan.
 template <class T, int N, int M, class Out>
 __global__ void __launch_bounds__(THREADS<M>, MIN_BLOCKS<M>) tsenor(const T* __restrict__ w, Matrices shape, Out* __restrict__ out, u64* first_bad, float tau, int iterations) {
-    const Team<M> team;
-    const Patch block = locate<M, M>(shape, team.block_number());
-    const Square<float, M> scores = load_score_square(w, shape, block, team, first_bad);
+    const ThreadGroup<M> group;
+    const Patch block = locate<M, M>(shape, group.block_number());
+    const Square<float, M> scores = load_score_square(w, shape, block, group, first_bad);
     float plan[M];
-    dykstra<N>(plan, team, scores, tau, iterations);
-    if constexpr (is_same<Out, bool>) store_mask<M>(out, shape, block, team.member, round_and_search<N>(team, plan, scores));
-    else store_column<M>(out, shape, block, team.member, [&](int i) { return fminf(plan[i], 1); });
+    dykstra<N>(plan, group, scores, tau, iterations);
+    if constexpr (is_same<Out, bool>) store_mask<M>(out, shape, block, group.member, round_and_search<N>(group, plan, scores));
+    else store_column<M>(out, shape, block, group.member, [&](int i) { return fminf(plan[i], 1); });
 }

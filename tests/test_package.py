@@ -80,7 +80,7 @@ def test_a_wheel_from_the_source_archive_is_whole_and_runs_outside_the_checkout(
         assert {
             inside / path.relative_to(source / folder) for path in (source / folder).rglob("*.*")
         } <= shipped
-    code = "from nmsparse._cuda import runtime; runtime.source('exact.cu'); print(runtime.__file__)"
+    code = "from nmsparse._cuda.runtime import driver; driver.source('exact.cu'); print(driver.__file__)"
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", code, **outside).startswith(str(site))
     assert "All 3 checks" in run(

@@ -6,7 +6,10 @@ from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
 from .masks.tsenor import tsenor_mask, tsenor_plan
-from .packed import nm_check, nm_pack, nm_unpack, plan_nm_matmul, plan_nm_weight_grad
+from .packed.bitmap import nm_check
+from .packed.nm_matmul import plan_nm_matmul, plan_nm_weight_grad
+from .packed.nm_pack import nm_pack
+from .packed.nm_unpack import nm_unpack
 
 __all__ = [
     "apply_mask",

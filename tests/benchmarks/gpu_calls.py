@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import nmsparse as nm
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from tests.benchmarks import calls
 from tests.cuda import driverless
 
@@ -24,11 +24,11 @@ ROOM_BYTES = 1 << 20
 def no_driver():
     """CuPy's pool is compiled code that needs the driver, so every allocation gets the same memory."""
     room = driverless.allocate(ROOM_BYTES)
-    repeat = runtime.repeat
+    repeat = driver.repeat
     with pytest.MonkeyPatch.context() as patch, cupy.cuda.using_allocator(lambda size: room):
         driverless.install(patch)
-        patch.setattr(runtime, "_load", lambda kernel, device: do_nothing)
-        patch.setattr(runtime, "repeat", repeat)
+        patch.setattr(driver, "_load", lambda kernel, device: do_nothing)
+        patch.setattr(driver, "repeat", repeat)
         yield
 
 

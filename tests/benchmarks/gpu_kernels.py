@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from nmsparse.cli.validation_cases import all_cases
 from tests import emulator
 from tests.cuda import sass, test_packed_compiled
@@ -118,9 +118,9 @@ def benchmark_launches(limits):
 def build(kernel, rehearse):
     try:
         if rehearse:
-            sass.compile_cubin(runtime.source(kernel.file), [kernel.expression], "sm_90")
+            sass.compile_cubin(driver.source(kernel.file), [kernel.expression], "sm_90")
         else:
-            runtime.load(kernel)
+            driver.load(kernel)
     except Exception as error:  # One kernel must not hide the others.
         print(f"FAILED {kernel.expression}: {error}", flush=True)
         return False
@@ -147,7 +147,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
     if args.case is not None:
         return 0 if check_case(args.case, args.rehearse) else 1
-    limits, workers = (sass.H100, 1) if args.rehearse else (runtime.limits(), len(os.sched_getaffinity(0)))
+    limits, workers = (sass.H100, 1) if args.rehearse else (driver.limits(), len(os.sched_getaffinity(0)))
     print(limits, flush=True)
     return (
         0

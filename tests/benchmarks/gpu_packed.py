@@ -9,7 +9,7 @@ import nmsparse as nm
 from tests.benchmarks.kronecker import assert_close
 
 BATCHES = 1, 4, 16, 32, 64, 128, 4096
-FEW_VECTORS, AT_LEAST = 16, 1.4
+GEMV_BATCH, AT_LEAST = 16, 1.4
 
 
 def pruned(bench, n, m):
@@ -58,9 +58,9 @@ def run(bench):
     w, mask, p = pruned(bench, 8, 16)
     cases = itertools.product(BATCHES[:1] if bench.tiny else BATCHES, (False, True))
     speedups = [(batch, time_product(bench, w, p, batch, transposed)) for batch, transposed in cases]
-    least = min(speedup for batch, speedup in speedups if batch <= FEW_VECTORS)
+    least = min(speedup for batch, speedup in speedups if batch <= GEMV_BATCH)
     bench.target(
-        f"packed 8:16, 1 to {FEW_VECTORS} vectors, W and Wᵀ: least speed-up", least, at_least=AT_LEAST
+        f"packed 8:16, 1 to {GEMV_BATCH} vectors, W and Wᵀ: least speed-up", least, at_least=AT_LEAST
     )
     time_conversions(bench, w, mask, p)
     for n, m in [] if bench.tiny else [(2, 4), (4, 16), (12, 16), (16, 32)]:

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from tests.benchmarks import gpu, gpu_kernels
 from tests.benchmarks.__main__ import SUITES, main
 from tests.benchmarks.harness import Bench
@@ -39,7 +39,7 @@ def test_the_calibrated_prune_needs_no_download(tmp_path):
 def test_the_sweep_times_each_choice(tmp_path):
     rows = rows_of("gpu-tiles", tmp_path)
     timed = {key for row in rows for key in row}
-    assert {"unfused_ms", "tiles_ms", "cublas_ms", "few_vectors_ms", "panels_ms"} <= timed
+    assert {"unfused_ms", "tiles_ms", "cublas_ms", "gemv_ms", "panels_ms"} <= timed
     assert len({row["name"] for row in rows if "ours_ms" in row}) == 2
 
 
@@ -54,7 +54,7 @@ def test_device_time_stands_beside_the_whole_call(tmp_path):
 
 @pytest.mark.emulated
 def test_the_smoke_step_reaches_every_kernel():
-    sources = "".join(runtime.source(path.name) for path in gpu.ROOT.glob("kernels_cu/*.cu"))
+    sources = "".join(driver.source(path.name) for path in gpu.ROOT.glob("kernels_cu/*.cu"))
     names = set(re.findall(r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\(", sources))
     first = gpu_kernels.first_cases(sass.H100)
     assert set(first) == names | {sass.CUBLAS.expression}
@@ -63,11 +63,9 @@ def test_the_smoke_step_reaches_every_kernel():
 
 def test_the_benchmarks_kernels_are_compiled_ahead(capsys):
     kernels = {launch.kernel for launch in gpu_kernels.benchmark_launches(sass.H100)}
-    assert {"exact.cu", "ks_monarch.cu", "ks_grad.cu", "few_vectors.cu"} <= {
-        kernel.file for kernel in kernels
-    }
+    assert {"exact.cu", "ks_monarch.cu", "ks_grad.cu", "gemv.cu"} <= {kernel.file for kernel in kernels}
     assert gpu_kernels.build(next(kernel for kernel in kernels if kernel.file == "nm.cu"), rehearse=True)
-    assert not gpu_kernels.build(runtime.Kernel("nm.cu", "nonesuch"), rehearse=True)
+    assert not gpu_kernels.build(driver.Kernel("nm.cu", "nonesuch"), rehearse=True)
     assert "FAILED nonesuch" in capsys.readouterr().out
 
 

@@ -10,7 +10,7 @@ import torch
 import nmsparse as nm
 from nmsparse._core import arrays
 from nmsparse._cuda.ks import ks_cublas, ks_forward, ks_monarch, ks_tiling
-from nmsparse._cuda.packed import product
+from nmsparse._cuda.packed import nm_matmul
 from nmsparse._dispatch import plans
 from tests import emulator
 from tests.benchmarks import gpu_packed
@@ -54,7 +54,7 @@ def sweep_tiles(bench):
         _, b, c, d = pattern
         x, (w,) = operands(bench, [pattern], 8 if bench.tiny else PAPER_BATCH, torch.bfloat16)
         dtype, expected, calls = arrays.bfloat16(), by_einsum(x, w), {}
-        first = next(ks_tiling.forward(dtype, b, c, ks_tiling.tile_strands(dtype, d, batch_inner=False)))
+        first = next(ks_tiling.forward(dtype, b, c, ks_tiling.tile_channels(dtype, d, batch_inner=False)))
         for tiling in [None, *neighbours(first)][: 2 if bench.tiny else None]:
             try:
                 y = multiply(x, w, tiling)
@@ -103,8 +103,8 @@ def sweep_routes(bench):
     w, _, p = gpu_packed.pruned(bench, 8, 16)
     for batch in [1] if bench.tiny else CLOSE_BATCHES:
         call = partial(nm.nm_matmul, bench.normal(batch, len(w), dtype=w.dtype), p)
-        choices = {"few_vectors": batch, "panels": 0}
-        compare_routes(bench, f"packed 8:16, batch {batch}", call, product, "MAX_FEW_VECTORS", choices)
+        choices = {"gemv": batch, "panels": 0}
+        compare_routes(bench, f"packed 8:16, batch {batch}", call, nm_matmul, "MAX_GEMV_BATCH", choices)
 
 
 def run(bench):

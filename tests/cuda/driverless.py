@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from nmsparse._core.arrays import call, devices, tensors
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from tests.emulator import host_runtime
 
 STREAM = types.SimpleNamespace(ptr=0, is_capturing=lambda: False)
@@ -48,25 +48,25 @@ def install(monkeypatch):
     """Run launches in the emulator. CPU tensors count as CUDA's, and CuPy's own kernels cannot run."""
 
     def flag(dtype, byte=0):
-        array = runtime.empty(1, dtype)
+        array = driver.empty(1, dtype)
         DEVICE.get(array).view(np.uint8)[:] = byte
         return array
 
     def contiguous_copy(array):
-        copy = runtime.empty(array.shape, array.dtype)
+        copy = driver.empty(array.shape, array.dtype)
         DEVICE.get(copy)[...] = DEVICE.get(array)
         return copy
 
     for name, value in ("getDevice", 0), ("getDeviceCount", 1):
         monkeypatch.setattr(cupy.cuda.runtime, name, lambda value=value: value)
     monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: STREAM)
-    monkeypatch.setattr(runtime, "_limits", lambda device: host_runtime.LIMITS)
-    monkeypatch.setattr(runtime, "_load", _emulated)
-    monkeypatch.setattr(runtime, "repeat", host_runtime.repeat)
-    monkeypatch.setattr(runtime, "cublas", host_runtime.cublas)
-    monkeypatch.setattr(runtime, "contiguous_copy", contiguous_copy)
-    monkeypatch.setattr(runtime, "flag", flag)
-    monkeypatch.setattr(runtime, "read", lambda flag: DEVICE.get(flag).item())
+    monkeypatch.setattr(driver, "_limits", lambda device: host_runtime.LIMITS)
+    monkeypatch.setattr(driver, "_load", _emulated)
+    monkeypatch.setattr(driver, "repeat", host_runtime.repeat)
+    monkeypatch.setattr(driver, "cublas", host_runtime.cublas)
+    monkeypatch.setattr(driver, "contiguous_copy", contiguous_copy)
+    monkeypatch.setattr(driver, "flag", flag)
+    monkeypatch.setattr(driver, "read", lambda flag: DEVICE.get(flag).item())
     _take_tensors_for_cuda(monkeypatch)
 
 
@@ -74,7 +74,7 @@ def _emulated(kernel, device):
     def on_host(arg):
         if isinstance(arg, np.ndarray):
             return arg[()]  # a struct
-        return None if arg is runtime._NULL else arg if isinstance(arg, np.generic) else DEVICE.get(arg)
+        return None if arg is driver._NULL else arg if isinstance(arg, np.generic) else DEVICE.get(arg)
 
     def function(grid, block, args, *, shared_mem):
         host_runtime.launch(kernel, grid, *block, list(map(on_host, args)), shared_mem)

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from nmsparse._cuda.ks import ks_cublas
-from nmsparse._cuda.runtime import WARP, ceil_div
+from nmsparse._cuda.runtime.driver import WARP, ceil_div
 from tests.benchmarks.kronecker import PAPER_BATCH as BATCH
 from tests.benchmarks.kronecker import paper_grid
 from tests.cuda import sass
@@ -68,12 +68,12 @@ def work(launch, patterns, batch, itemsize):
     if name == "ks_small":
         vector = int(launch.kernel.expression.split(", ")[3])
         return Work([batch * a * d / vector / launch.threads], batch * a * d * (b + c) * itemsize)
-    rows, depth, strands = tiles[0]
-    stacks, row_tiles = a * ceil_div(d, strands), ceil_div(batch, rows)
+    rows, depth, channels = tiles[0]
+    stacks, row_tiles = a * ceil_div(d, channels), ceil_div(batch, rows)
     cell = (
-        strands * itemsize if strands in (1, d) else max(strands * itemsize, 32)
+        channels * itemsize if channels in (1, d) else max(channels * itemsize, 32)
     )  # memory moves in whole sectors
-    rolled = itemsize == 2 and strands > 1
+    rolled = itemsize == 2 and channels > 1
     if name == "ks_forward":
         columns, resident = tiles[1][0], launch.args[-1]
         y_tiles = stacks * row_tiles * ceil_div(b, columns)
@@ -83,9 +83,11 @@ def work(launch, patterns, batch, itemsize):
     if name == "ks_grad":  # both gradients in one launch
         steps = stacks * row_tiles
         return Work([steps * rows / 8, steps * b / 8] * rolled + [steps], steps * rows * (b + 2 * c) * cell)
-    strand_tiles, weights = blocks * b / tiles[2][2], sum(map(math.prod, patterns))
+    channel_tiles, weights = blocks * b / tiles[2][2], sum(map(math.prod, patterns))
     ends = a * c + patterns[0][1] * b
-    return Work([blocks * a, strand_tiles * a / 8, strand_tiles], blocks * (rows * ends + weights) * itemsize)
+    return Work(
+        [blocks * a, channel_tiles * a / 8, channel_tiles], blocks * (rows * ends + weights) * itemsize
+    )
 
 
 def executed(code, trips):

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from nmsparse._cuda import partial_sums, runtime
+from nmsparse._cuda.runtime import driver, partial_sums
 from tests import emulator, toolkit
 from tests.emulator import cublas_twin
 
 ARCHITECTURES = ("sm_80", "sm_90")
 H100 = partial_sums.CARD
-CUBLAS = runtime.Kernel("cuBLAS", "cublas")  # stands for its product among the launches
+CUBLAS = driver.Kernel("cuBLAS", "cublas")  # stands for its product among the launches
 MAP_NORESERVE = 0x4000  # Python names it from 3.13 on
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
@@ -60,7 +60,7 @@ class MachineCode(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: runtime.Kernel
+    kernel: driver.Kernel
     grid: int | tuple[int, ...]
     threads: int
     args: tuple
@@ -78,10 +78,10 @@ def launches(call, limits=H100):
     recorded = []
     with pytest.MonkeyPatch.context() as patch:
         emulator.install(patch)
-        patch.setattr(runtime, "empty", hollow)
-        patch.setattr(runtime, "contiguous_copy", lambda array: hollow(array.shape, array.dtype))
-        patch.setattr(runtime, "limits", lambda: limits)
-        patch.setattr(runtime, "launch", lambda *args, **kwargs: recorded.append(Launch(*args, **kwargs)))
+        patch.setattr(driver, "empty", hollow)
+        patch.setattr(driver, "contiguous_copy", lambda array: hollow(array.shape, array.dtype))
+        patch.setattr(driver, "limits", lambda: limits)
+        patch.setattr(driver, "launch", lambda *args, **kwargs: recorded.append(Launch(*args, **kwargs)))
         patch.setattr(
             cublas_twin, "gemmStridedBatchedEx", lambda *args: recorded.append(Launch(CUBLAS, 1, 0, args))
         )
@@ -90,17 +90,17 @@ def launches(call, limits=H100):
 
 
 def machine_codes(kernels, architecture):
-    """Compile each ``runtime.Kernel`` for ``sm_80`` or ``sm_90``.
+    """Compile each ``driver.Kernel`` for ``sm_80`` or ``sm_90``.
 
     The disassembler takes most of a second to start, so the kernels of one file go through together.
     """
     missing = dict.fromkeys(kernel for kernel in kernels if (kernel, architecture) not in _compiled)
     for file in {kernel.file for kernel in missing}:
         expressions = [kernel.expression for kernel in missing if kernel.file == file]
-        cubin, symbols = compile_cubin(runtime.source(file), expressions, architecture)
+        cubin, symbols = compile_cubin(driver.source(file), expressions, architecture)
         by_symbol = disassemble(cubin)
         for expression, symbol in zip(expressions, symbols, strict=True):
-            _compiled[runtime.Kernel(file, expression), architecture] = by_symbol[symbol]
+            _compiled[driver.Kernel(file, expression), architecture] = by_symbol[symbol]
     return [_compiled[kernel, architecture] for kernel in kernels]
 
 
@@ -146,7 +146,7 @@ def compile_cubin(source, expressions, architecture):
     try:
         for expression in expressions:
             nvrtc.addNameExpression(program, expression)
-        options = [*runtime.COMPILE_OPTIONS, *CUPY_OPTIONS, *toolkit.include_flags(), f"-arch={architecture}"]
+        options = [*driver.COMPILE_OPTIONS, *CUPY_OPTIONS, *toolkit.include_flags(), f"-arch={architecture}"]
         try:
             nvrtc.compileProgram(program, options)
         except nvrtc.NVRTCError:

@@ -65,11 +65,11 @@ def test_kronecker_products_by_cublas(views, case):
 
 @pytest.mark.parametrize("view", [np.asarray, np.asfortranarray, ks_cases.VIEWS["every_other"]])
 def test_packed_products(views, view, monkeypatch):
-    monkeypatch.setattr(test_packed.product, "PANEL_BYTES", 16_000)
+    monkeypatch.setattr(test_packed.nm_matmul, "PANEL_BYTES", 16_000)
     w, packed = test_packed.sparse_matrix((24, 520), 8, 16, BF16)
-    for batch in test_packed.FEW, test_packed.MANY:
+    for batch in test_packed.GEMV_BATCH, test_packed.GEMM_BATCH:
         test_packed.check_products(views, w, packed, batch, view=view)
-    test_packed.check_weight_grad(views, w, packed, test_packed.FEW, view=view)
+    test_packed.check_weight_grad(views, w, packed, test_packed.GEMV_BATCH, view=view)
 
 
 def test_tensors_in_and_out(views):

@@ -5,27 +5,27 @@ import itertools
 import numpy as np
 import pytest
 
-from nmsparse._cuda import runtime
 from nmsparse._cuda.ks import ks_chain
+from nmsparse._cuda.runtime import driver
 from tests.cuda import sass
 from tests.kronecker import ks_cases
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, MONARCH_2048, Case, case
 
 BATCH = 25_088
-A100 = runtime.Limits(108, 163 << 10, 164 << 10)
-SMALLEST_CARD = runtime.Limits(28, 99 << 10, 100 << 10)  # compute capability 8.6 and 8.9
+A100 = driver.Limits(108, 163 << 10, 164 << 10)
+SMALLEST_CARD = driver.Limits(28, 99 << 10, 100 << 10)  # compute capability 8.6 and 8.9
 
 COPY_IN, COPY_OUT = r"LDGSTS\.E\.BYPASS.*\.128", r"STG\.E\.128"
-ONE_STRAND = [COPY_IN, r"LDSM", r"HMMA\.16816\.F32\.BF16"]
-MANY_STRANDS = [COPY_IN, r"LDS\.128", r"HMMA\.1688\.F32\.BF16"]
+ONE_CHANNEL = [COPY_IN, r"LDSM", r"HMMA\.16816\.F32\.BF16"]
+MANY_CHANNELS = [COPY_IN, r"LDS\.128", r"HMMA\.1688\.F32\.BF16"]
 FORWARD, BACKWARD = False, True
-SUMS = {runtime.kernel("partial_sums.cu", "add_partials", BF16, 256, team) for team in (1, 8)}
+SUMS = {driver.kernel("partial_sums.cu", "add_partials", BF16, 256, group_size) for group_size in (1, 8)}
 
 # The first launch of each call, and instructions that it must have.
 HOT_KERNELS = [
-    (case((32, 64, 64, 1), BF16, BATCH), FORWARD, [*ONE_STRAND, COPY_OUT]),
-    (case((1, 32, 32, 64), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
-    (case((1, 256, 256, 16), BF16, BATCH), FORWARD, [*MANY_STRANDS, COPY_OUT]),
+    (case((32, 64, 64, 1), BF16, BATCH), FORWARD, [*ONE_CHANNEL, COPY_OUT]),
+    (case((1, 32, 32, 64), BF16, BATCH), FORWARD, [*MANY_CHANNELS, COPY_OUT]),
+    (case((1, 256, 256, 16), BF16, BATCH), FORWARD, [*MANY_CHANNELS, COPY_OUT]),
     (case((1, 768, 192, 3), F16, BATCH), FORWARD, [COPY_IN, r"HMMA\.1688\.F32$", COPY_OUT]),
     (case((1, 1024, 1024, 2), F16, 1000, True), FORWARD, [COPY_IN, r"LDSM\.16\.MT", r"HMMA\.16816\.F32$"]),
     (case((6, 64, 64, 1), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.128", "FFMA", COPY_OUT]),
@@ -33,10 +33,10 @@ HOT_KERNELS = [
     (case((1, 256, 256, 2), F32, BATCH), FORWARD, [COPY_IN, r"LDS\.128", "FFMA", COPY_OUT]),
     (case((4, 128, 128, 4), F64, BATCH), FORWARD, [COPY_IN, "DFMA", COPY_OUT]),
     (case((32, 2, 2, 16), BF16, BATCH), FORWARD, [r"LDG\.E\.128", COPY_OUT]),
-    (Case(MONARCH_2048, BF16, BATCH), FORWARD, [*ONE_STRAND, *MANY_STRANDS, COPY_OUT]),
-    (case((32, 64, 64, 1), BF16, BATCH), BACKWARD, [*ONE_STRAND, COPY_OUT]),
-    (case((1, 32, 32, 64), BF16, BATCH), BACKWARD, [*MANY_STRANDS, COPY_OUT]),
-    (case((1, 64, 256, 16), BF16, BATCH), BACKWARD, MANY_STRANDS),
+    (Case(MONARCH_2048, BF16, BATCH), FORWARD, [*ONE_CHANNEL, *MANY_CHANNELS, COPY_OUT]),
+    (case((32, 64, 64, 1), BF16, BATCH), BACKWARD, [*ONE_CHANNEL, COPY_OUT]),
+    (case((1, 32, 32, 64), BF16, BATCH), BACKWARD, [*MANY_CHANNELS, COPY_OUT]),
+    (case((1, 64, 256, 16), BF16, BATCH), BACKWARD, MANY_CHANNELS),
     (case((1, 48, 48, 6), BF16, BATCH), BACKWARD, [COPY_IN, "HMMA", COPY_OUT]),  # the most threads
     (case((1, 32, 32, 64), F32, BATCH), BACKWARD, [COPY_IN, "FFMA", COPY_OUT]),
     (case((16, 4, 4, 16), BF16, BATCH), BACKWARD, [r"LDG\.E\.64", r"STG\.E\.64"]),
@@ -167,7 +167,7 @@ def test_blocks_fill_the_waves_that_shared_memory_allows(pattern, backward):
 def test_a_huge_grid_stays_within_the_limits():
     for pattern, backward in itertools.product([(70_000, 8, 8, 1), (1, 8, 8, 600_000)], [FORWARD, BACKWARD]):
         for launch in case(pattern, F16, 100).launches(backward):
-            assert all(np.atleast_1d(launch.grid) <= runtime.MAX_GRID[: np.size(launch.grid)])
+            assert all(np.atleast_1d(launch.grid) <= driver.MAX_GRID[: np.size(launch.grid)])
 
 
 @pytest.mark.parametrize("patterns", [MONARCH_2048, ((16, 4, 4, 16),), ((1, 768, 192, 2),)])

@@ -4,8 +4,8 @@ import cupy
 import pytest
 
 import nmsparse as nm
-from nmsparse._cuda import cublas, runtime
 from nmsparse._cuda.ks import ks_cublas
+from nmsparse._cuda.runtime import cublas, driver
 from tests.cuda import sass
 from tests.emulator import cublas_twin, host_runtime
 from tests.kronecker import ks_cases
@@ -121,6 +121,6 @@ def test_the_data_types_are_those_of_cupy():
 
 @pytest.mark.gpu
 def test_the_twin_has_the_constants_of_cublas():
-    blas, _ = runtime.cublas()
+    blas, _ = driver.cublas()
     constants = {name: value for name, value in vars(cublas_twin).items() if name.startswith("CUBLAS_")}
     assert {name: getattr(blas, name) for name in constants} == constants

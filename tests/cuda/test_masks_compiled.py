@@ -9,7 +9,7 @@ import pytest
 
 import nmsparse as nm
 from nmsparse._core import scores
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from tests.cuda import sass
 
 MIN_MAX = "V?IMNMX"
@@ -84,7 +84,7 @@ def test_plan_and_pattern_check_build(architecture):
 
 
 def test_both_back_ends_use_the_same_constants():
-    source = runtime.source("exact.cu") + runtime.source("tsenor.cu")
+    source = driver.source("exact.cu") + driver.source("tsenor.cu")
     for name, value in vars(scores).items():
         if name.isupper() and name != "DIAGONAL_NOISE":
             assert float(re.search(rf"constexpr \w+ {name} = ([\de.-]+)f?;", source)[1]) == value

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
+from nmsparse import _cuda
 from nmsparse._core.packed_operand import Packed
 from nmsparse._core.scheme import Scheme
-from nmsparse._cuda import packed as kernels
-from nmsparse._cuda import runtime
-from nmsparse._cuda.packed import product
+from nmsparse._cuda.packed import nm_matmul
+from nmsparse._cuda.runtime import driver
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, VIEWS, assert_exact, far_apart
 from tests.packed import routines
 
-FEW, MANY = 3, product.MAX_FEW_VECTORS + 1
+GEMV_BATCH, GEMM_BATCH = 3, nm_matmul.MAX_GEMV_BATCH + 1
 TYPES = [(BF16, BF16), (F16, F16), (F32, F32), (F64, F64), (BF16, F32), (F16, F32)]  # of the values and of x
 
 
@@ -40,7 +40,7 @@ def check_products(device, w, packed, batch, dtype=BF16, view=np.asarray, direct
         matrix = w if transposed else w.T
         x = whole_numbers((batch, len(matrix)), dtype)
         y = device.put(view(np.full((batch, matrix.shape[1]), np.nan, dtype)))
-        routines.nm_matmul(kernels, device.put(view(x)), put(device, packed), y, transposed)
+        routines.nm_matmul(_cuda, device.put(view(x)), put(device, packed), y, transposed)
         assert_exact(device, y, x.astype(F64) @ matrix, dtype)
 
 
@@ -50,16 +50,16 @@ def check_weight_grad(device, w, packed, batch, dtype=BF16, view=np.asarray):
         x, packed.values, packed.bitmap, w.shape, packed.scheme.n, packed.scheme.m, dy
     )
     dw = put(device, packed._replace(values=np.full(wanted.shape, np.nan, packed.values.dtype)))
-    routines.nm_weight_grad(kernels, device.put(view(x)), device.put(view(dy)), dw)
+    routines.nm_weight_grad(_cuda, device.put(view(x)), device.put(view(dy)), dw)
     assert_exact(device, dw.values, wanted, packed.values.dtype)
 
 
 @pytest.mark.parametrize(("values_type", "x_type"), TYPES, ids=str)
 def test_each_pair_of_types_on_both_routes(cuda_device, values_type, x_type):
     w, packed = sparse_matrix((144, 160), 8, 16, values_type)
-    for batch in FEW, MANY:
+    for batch in GEMV_BATCH, GEMM_BATCH:
         check_products(cuda_device, w, packed, batch, x_type)
-    check_weight_grad(cuda_device, w, packed, FEW, x_type)
+    check_weight_grad(cuda_device, w, packed, GEMV_BATCH, x_type)
 
 
 @pytest.mark.parametrize("m", range(1, 65))
@@ -68,7 +68,7 @@ def test_every_group_length(cuda_device, m):
     w, packed = sparse_matrix((9, 4 * m if m % 3 else 131), n, m, BF16)
     check_products(cuda_device, w, packed, 1)
     dense = cuda_device.put(np.full(w.shape, np.nan, BF16))
-    kernels.nm_unpack(put(cuda_device, packed), dense)
+    _cuda.nm_unpack(put(cuda_device, packed), dense)
     assert_exact(cuda_device, dense, w, BF16)
     again = nm.pack(dense, n, m, transposable=False, pad=True)
     values, bitmap = nm.reference.pack(w, n, m)
@@ -92,30 +92,30 @@ def test_a_split_sum_and_a_shared_batch(cuda_device, dtype, batch):
 def test_any_strides_and_alignment(cuda_device, view):
     w, packed = sparse_matrix((48, 64), 8, 16, BF16)
     strided = packed._replace(values=view(packed.values), bitmap=view(packed.bitmap))
-    for batch in FEW, MANY:
+    for batch in GEMV_BATCH, GEMM_BATCH:
         check_products(cuda_device, w, strided, batch, view=view)
-    check_weight_grad(cuda_device, w, packed._replace(bitmap=strided.bitmap), MANY, view=view)
+    check_weight_grad(cuda_device, w, packed._replace(bitmap=strided.bitmap), GEMM_BATCH, view=view)
 
 
 @pytest.mark.parametrize("panel_bytes", [1, 5000, 80_000])
 def test_panels_stay_within_their_budget(cuda_device, monkeypatch, panel_bytes):
     w, packed = sparse_matrix((9, 43) if panel_bytes == 1 else (150, 299), 5, 12, BF16)
-    sizes, empty = [], runtime.empty
-    monkeypatch.setattr(product, "PANEL_BYTES", panel_bytes)
-    monkeypatch.setattr(runtime, "empty", lambda *args: sizes.append(np.prod(args[0])) or empty(*args))
-    check_products(cuda_device, w, packed, MANY)
-    check_weight_grad(cuda_device, w, packed, FEW)
+    sizes, empty = [], driver.empty
+    monkeypatch.setattr(nm_matmul, "PANEL_BYTES", panel_bytes)
+    monkeypatch.setattr(driver, "empty", lambda *args: sizes.append(np.prod(args[0])) or empty(*args))
+    check_products(cuda_device, w, packed, GEMM_BATCH)
+    check_weight_grad(cuda_device, w, packed, GEMV_BATCH)
     assert 0 < 2 * max(sizes) <= max(panel_bytes, 2 * 8 * len(w))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_a_graph_is_recorded_without_cublas(cuda_device, monkeypatch, dtype):
-    monkeypatch.setattr(runtime, "is_capturing", lambda: True)
-    monkeypatch.delattr(runtime, "cublas")
+    monkeypatch.setattr(driver, "is_capturing", lambda: True)
+    monkeypatch.delattr(driver, "cublas")
     w, packed = sparse_matrix((48, 64), 8, 16, BF16)
-    check_products(cuda_device, w, packed, MANY, dtype, directions=[dtype == BF16])
+    check_products(cuda_device, w, packed, GEMM_BATCH, dtype, directions=[dtype == BF16])
     if dtype == BF16:
-        check_weight_grad(cuda_device, w, packed, MANY)
+        check_weight_grad(cuda_device, w, packed, GEMM_BATCH)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -130,12 +130,12 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(cuda_device, seed):
     w, packed = sparse_matrix(shape, n, m, dtype)
     noise = rng.integers(0, 256, packed.bitmap.shape, np.uint8)
     damaged = put(cuda_device, packed._replace(bitmap=noise | np.uint8(255 * (seed % 3 == 0))))
-    dy, x = (cuda_device.put(whole_numbers((FEW, size), dtype)) for size in shape)
-    routines.nm_matmul(kernels, x, damaged, dy.copy(), False)
-    routines.nm_matmul(kernels, dy, damaged, x.copy(), True)
-    kernels.nm_unpack(damaged, cuda_device.put(w.astype(dtype)))
-    routines.nm_weight_grad(kernels, x, dy, damaged)
-    assert kernels.nm_check(damaged) == is_sound(cuda_device.get(damaged.bitmap), shape[1], n, m, False)
+    dy, x = (cuda_device.put(whole_numbers((GEMV_BATCH, size), dtype)) for size in shape)
+    routines.nm_matmul(_cuda, x, damaged, dy.copy(), False)
+    routines.nm_matmul(_cuda, dy, damaged, x.copy(), True)
+    _cuda.nm_unpack(damaged, cuda_device.put(w.astype(dtype)))
+    routines.nm_weight_grad(_cuda, x, dy, damaged)
+    assert _cuda.nm_check(damaged) == is_sound(cuda_device.get(damaged.bitmap), shape[1], n, m, False)
 
 
 def is_sound(bitmap, columns, n, m, transposable):
@@ -159,7 +159,7 @@ def test_one_bit_too_many_is_found(cuda_device, n, m):
             bits[row] = False
         bits[row, column] = trial > 0
         bitmap, transposable = np.packbits(bits, axis=1, bitorder="little"), trial % 6 != 4
-        found = kernels.nm_check(Packed(None, cuda_device.put(bitmap), columns, Scheme(n, m, transposable)))
+        found = _cuda.nm_check(Packed(None, cuda_device.put(bitmap), columns, Scheme(n, m, transposable)))
         assert found == is_sound(bitmap, columns, n, m, transposable), trial
 
 
@@ -172,11 +172,11 @@ def test_offsets_beyond_32_bits(emulated, tmp_path):
         return far_apart(array, next(names))
 
     far = packed._replace(values=spread(packed.values), bitmap=spread(packed.bitmap))
-    check_products(emulated, w, far, FEW, view=spread)
-    assert kernels.nm_check(far)
+    check_products(emulated, w, far, GEMV_BATCH, view=spread)
+    assert _cuda.nm_check(far)
     dense = spread(np.full(w.shape, np.nan, BF16))
-    kernels.nm_unpack(far, dense)
-    assert kernels.nm_pack(dense, spread(w != 0), far)
+    _cuda.nm_unpack(far, dense)
+    assert _cuda.nm_pack(dense, spread(w != 0), far)
     assert_exact(emulated, far.values, nm.reference.pack(w, 8, 16)[0], BF16)
 
 
@@ -188,7 +188,7 @@ def test_more_than_2_to_the_31_weights(gpu):
     p = nm.pack(cupy.tile(gpu.put(w.astype(F16)), (512, 1)), 8, 16, transposable=False)
     assert p.values.size > 2**31
     assert_exact(gpu, p.to_dense()[-1040:], w, F16)
-    for batch in FEW, MANY:
+    for batch in GEMV_BATCH, GEMM_BATCH:
         x, dy = whole_numbers((batch, 8192), F16), whole_numbers((batch, 1040), F16)
         long_dy = cupy.pad(gpu.put(dy), [(0, 0), (511 * 1040, 0)])
         dx, dw = nm.nm_matmul_grad(gpu.put(x), p, long_dy)

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
+from nmsparse import _cuda
 from nmsparse._core.packed_operand import Packed
 from nmsparse._core.scheme import Scheme
-from nmsparse._cuda import packed as kernels
-from nmsparse._cuda import plans
-from nmsparse._cuda.packed import product
+from nmsparse._cuda.packed import nm_matmul
+from nmsparse._cuda.runtime.launches import wave
 from tests.cuda import sass
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
 from tests.packed import routines
@@ -40,11 +40,11 @@ def matrix(dtype, n=8, m=16, shape=(SIDE, SIDE)):
 def product_launches(packed, batch, dtype=BF16, transposed=False):
     y, x = (sass.hollow((batch, size), dtype) for size in (len(packed.values), packed.columns))
     x, y = (y, x) if transposed else (x, y)
-    return sass.launches(lambda: routines.nm_matmul(kernels, x, packed, y, transposed))
+    return sass.launches(lambda: routines.nm_matmul(_cuda, x, packed, y, transposed))
 
 
 @pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
-def test_the_few_vector_product(architecture, subtests):
+def test_gemv(architecture, subtests):
     launches = [
         product_launches(matrix(values_type, m // 2, m), batch, x_type, transposed)[0]
         for values_type, x_type, batch, m, transposed, _ in HOT_KERNELS
@@ -68,11 +68,11 @@ def test_packing_and_unpacking(architecture):
     packed, w, x = matrix(BF16), sass.hollow((SIDE, SIDE), BF16), sass.hollow((100, SIDE), F32)
 
     def everything():
-        kernels.nm_unpack(packed, w)
-        kernels.nm_pack(w, None, packed)
-        kernels.nm_check(packed)
-        routines.nm_matmul(kernels, x, packed, x, False)
-        routines.nm_weight_grad(kernels, x, x, packed)
+        _cuda.nm_unpack(packed, w)
+        _cuda.nm_pack(w, None, packed)
+        _cuda.nm_check(packed)
+        routines.nm_matmul(_cuda, x, packed, x, False)
+        routines.nm_weight_grad(_cuda, x, x, packed)
 
     launches = [launch for launch in sass.launches(everything) if launch.kernel != sass.CUBLAS]
     codes = sass.machine_codes([launch.kernel for launch in launches], architecture)
@@ -99,11 +99,11 @@ def test_every_pattern_fits_the_smallest_card():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_one_vector_nearly_fills_one_wave(shape, transposed):
     launch, _ = product_launches(matrix(BF16, shape=shape), 1, transposed=transposed)
-    assert 0.8 <= np.prod(launch.grid) / plans.wave(sass.H100, launch.threads, launch.shared) <= 1
+    assert 0.8 <= np.prod(launch.grid) / wave(sass.H100, launch.threads, launch.shared) <= 1
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_larger_batch_takes_cublas_and_the_same_panels(transposed):
     small, large = (product_launches(matrix(BF16), batch, transposed=transposed) for batch in (65, 1 << 17))
-    assert [launch.kernel.file for launch in large] == ["unpack.cu", "cuBLAS"] * 4
-    assert {launch.args[4].nbytes for launch in small[::2] + large[::2]} == {product.PANEL_BYTES}
+    assert [launch.kernel.file for launch in large] == ["nm_unpack.cu", "cuBLAS"] * 4
+    assert {launch.args[4].nbytes for launch in small[::2] + large[::2]} == {nm_matmul.PANEL_BYTES}

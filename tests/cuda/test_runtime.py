@@ -13,7 +13,7 @@ from cupy.cuda import compiler
 from packaging.version import Version
 
 from nmsparse._core import arrays
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from tests.kronecker.ks_cases import BF16, case
 
 
@@ -51,7 +51,7 @@ def functions(monkeypatch):
     monkeypatch.setattr(cupy.cuda, "Device", Card)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
     for name in ("_load", "_limits"):
-        monkeypatch.setattr(runtime, name, functools.cache(getattr(runtime, name).__wrapped__))
+        monkeypatch.setattr(driver, name, functools.cache(getattr(driver, name).__wrapped__))
     return loaded
 
 
@@ -59,7 +59,7 @@ def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
     (launch,) = case((2, 64, 64, 1), BF16, 10).launches()
     view = launch.args[1]
     for _ in range(2):
-        runtime.launch(launch.kernel, 7, 256, [None, view, np.int32(3)], shared=512)
+        driver.launch(launch.kernel, 7, 256, [None, view, np.int32(3)], shared=512)
     (function,) = functions
     grid, block, (null, struct, number), shared = function.launched
     assert (grid, block, shared) == ((7,), (256,), 512)
@@ -68,19 +68,19 @@ def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
     assert function.max_dynamic_shared_size_bytes == 99_000
 
     room = arrays.Layout.contiguous((4,), BF16)
-    prepared = runtime.prepare(launch.kernel, 7, 256, [room, view, None, room, np.int32(3)], shared=512)
+    prepared = driver.prepare(launch.kernel, 7, 256, [room, view, None, room, np.int32(3)], shared=512)
     for addresses in (1 << 40, 512), (256, 1 << 47):
-        runtime.repeat(prepared, addresses)
+        driver.repeat(prepared, addresses)
         *shape, (first, struct, null, second, number), shared = function.launched
         assert (shape, shared, struct.tobytes(), number) == ([(7,), (256,)], 512, view.tobytes(), 3)
         assert [(p.dtype, p) for p in (first, second, null)] == [(np.uint64, at) for at in (*addresses, 0)]
 
 
 def test_each_device_loads_its_own_kernel(functions, monkeypatch):
-    kernel = runtime.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
-    runtime.launch(kernel, 1, 256, [])
+    kernel = driver.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
+    driver.launch(kernel, 1, 256, [])
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 1)
-    runtime.launch(kernel, 1, 256, [])
+    driver.launch(kernel, 1, 256, [])
     assert len(functions) == 2
 
 
@@ -88,7 +88,7 @@ def test_each_device_loads_its_own_kernel(functions, monkeypatch):
 def test_a_card_before_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(Card, "compute_capability", "75")
     with pytest.raises(RuntimeError, match=r"capability 7\.5.*needs 8\.0"):
-        runtime.limits()
+        driver.limits()
 
 
 def test_the_oldest_cupy_allowed_keeps_templates_in_its_disk_cache():
@@ -112,11 +112,11 @@ def test_a_later_process_finds_a_kernel_on_disk(monkeypatch, tmp_path):
         compiler, "_kernel_cache_backend", type(compiler._kernel_cache_backend)(str(tmp_path))
     )
     monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_90", "cubin"))
-    kernel = runtime.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
-    options = assemble_cupy_compiler_options(runtime.COMPILE_OPTIONS)
+    kernel = driver.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
+    options = assemble_cupy_compiler_options(driver.COMPILE_OPTIONS)
     build = functools.partial(
         compiler._compile_with_cache_cuda,
-        runtime.source(kernel.file),
+        driver.source(kernel.file),
         options,
         "90",
         name_expressions=[kernel.expression],
@@ -127,6 +127,6 @@ def test_a_later_process_finds_a_kernel_on_disk(monkeypatch, tmp_path):
 
 
 def test_each_header_is_pasted_in_once():
-    text = runtime.source("ks_forward.cu")
+    text = driver.source("ks_forward.cu")
     assert '#include "' not in text
     assert text.count("constexpr int WARP =") == 1

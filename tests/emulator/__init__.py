@@ -1,7 +1,7 @@
 """Runs the unchanged CUDA source on the host, under sanitizers. See docs/cuda.md."""
 
 from nmsparse import _cuda
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from nmsparse._dispatch import backends
 
 from . import host_runtime
@@ -15,4 +15,4 @@ def install(monkeypatch):
     """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
     monkeypatch.setattr(backends, "select", lambda on_gpu: _cuda)
     for name in ("address", "cublas", "empty", "flag", "is_capturing", "launch", "limits", "repeat", "view"):
-        monkeypatch.setattr(runtime, name, getattr(host_runtime, name))
+        monkeypatch.setattr(driver, name, getattr(host_runtime, name))

@@ -1,4 +1,4 @@
-"""Stand-ins for the functions of ``nmsparse._cuda.runtime`` that need a GPU, on NumPy arrays."""
+"""Stand-ins for the functions of ``nmsparse._cuda.runtime.driver`` that need a GPU, on NumPy arrays."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from nmsparse._core import arrays
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 
 from . import build, cublas_twin
 from .arena import POISON, as_bits
@@ -16,7 +16,7 @@ from .errors import KernelFault, LaunchRefused
 from .server import Server
 
 # The shared memory of an A100, and so few multiprocessors that persistent blocks loop on small inputs.
-LIMITS = runtime.Limits(multiprocessors=2, shared_per_block=163 << 10, shared_per_multiprocessor=164 << 10)
+LIMITS = driver.Limits(multiprocessors=2, shared_per_block=163 << 10, shared_per_multiprocessor=164 << 10)
 MAX_THREADS = 1024
 MAX_STATIC_SHARED = 48 << 10
 ALIGNMENT = 256
@@ -57,7 +57,7 @@ def flag(dtype, byte=0):
 
 
 def launch(kernel, grid, threads, args, shared=0):
-    launch_source(runtime.source(kernel.file), kernel.expression, grid, threads, args, shared)
+    launch_source(driver.source(kernel.file), kernel.expression, grid, threads, args, shared)
 
 
 def repeat(prepared, addresses):
@@ -65,8 +65,8 @@ def repeat(prepared, addresses):
     args = list(prepared.args)
     for place, address in zip(prepared.places, addresses, strict=True):
         assert address % 16 == args[place].misalignment
-        args[place] = runtime.view(args[place], address)
-    runtime.launch(prepared.kernel, prepared.grid, prepared.threads, tuple(args), prepared.shared)
+        args[place] = driver.view(args[place], address)
+    driver.launch(prepared.kernel, prepared.grid, prepared.threads, tuple(args), prepared.shared)
 
 
 def launch_source(source, expression, grid, threads, args, shared=0):
@@ -102,14 +102,11 @@ def _servers():
 
 
 def _check_shape(grid, threads, dynamic_shared, static_shared):
-    if not all(1 <= size <= most for size, most in zip(grid, runtime.MAX_GRID, strict=True)):
-        raise LaunchRefused(f"grid {grid} is empty or exceeds {runtime.MAX_GRID}")
-    if not 1 <= threads <= MAX_THREADS or threads % runtime.WARP:
+    if not all(1 <= size <= most for size, most in zip(grid, driver.MAX_GRID, strict=True)):
+        raise LaunchRefused(f"grid {grid} is empty or exceeds {driver.MAX_GRID}")
+    if not 1 <= threads <= MAX_THREADS or threads % driver.WARP:
         raise LaunchRefused(f"{threads} threads are not whole warps, {MAX_THREADS} threads at most")
-    if (
-        static_shared > MAX_STATIC_SHARED
-        or static_shared + dynamic_shared > runtime.limits().shared_per_block
-    ):
+    if static_shared > MAX_STATIC_SHARED or static_shared + dynamic_shared > driver.limits().shared_per_block:
         raise LaunchRefused(f"too much shared memory: {static_shared} static, {dynamic_shared} dynamic")
 
 

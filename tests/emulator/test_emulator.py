@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from tensor_layouts import atoms_nv
 
-from nmsparse._cuda import runtime
+from nmsparse._cuda.runtime import driver
 from tests.emulator import KernelFault, LaunchRefused, host_runtime, launch_source
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("emulated")]
 
-SOURCE = runtime.source("ptx.cuh") + Path(__file__).with_name("probes.cu").read_text()
+SOURCE = driver.source("ptx.cuh") + Path(__file__).with_name("probes.cu").read_text()
 THREADS = 64
 BUGS = [
     "NONE",
@@ -161,7 +161,7 @@ def test_mma_has_the_fragment_layouts_of_cute(dtype, atom):
 
     sums = fragments(c, atom.c_layout, np.float32)
     args = [sums, fragments(a, atom.a_layout, dtype), fragments(b, atom.b_layout, dtype)]
-    launch_source(SOURCE, f"multiply<{runtime.cpp(np.dtype(dtype))}, {depth}>", 1, 32, args)
+    launch_source(SOURCE, f"multiply<{driver.cpp(np.dtype(dtype))}, {depth}>", 1, 32, args)
     np.testing.assert_array_equal(sums, fragments(c + a @ b.T, atom.c_layout, np.float32))
 
 

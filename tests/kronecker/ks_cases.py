@@ -153,10 +153,10 @@ def assert_rounded(result, wanted, magnitude, terms):
 def for_random_cases(device, dtypes):
     """Run the decorated check on random single factors; fewer where each new shape is compiled."""
     if device.name == "emulated":
-        sides, strands, examples = st.integers(5, 16), st.sampled_from([1, 3]), 12
+        sides, channels, examples = st.integers(5, 16), st.sampled_from([1, 3]), 12
     else:
-        sides, strands, examples = st.integers(1, 70), st.integers(1, 20), 25 if device.name == "gpu" else 60
-    patterns = st.tuples(st.integers(1, 3), sides, sides, strands)
+        sides, channels, examples = st.integers(1, 70), st.integers(1, 20), 25 if device.name == "gpu" else 60
+    patterns = st.tuples(st.integers(1, 3), sides, sides, channels)
     cases = st.builds(case, patterns, st.sampled_from(dtypes), st.integers(1, 150), st.booleans())
 
     def run(check):

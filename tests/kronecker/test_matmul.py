@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._cuda import runtime
 from nmsparse._cuda.ks import ks_chain, ks_forward
 from nmsparse._cuda.ks.ks_tiling import Tiling
+from nmsparse._cuda.runtime import driver
 from tests.cuda import sass
 from tests.kronecker import ks_cases
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, Case, assert_exact, case, chain_on
@@ -117,7 +117,7 @@ def test_a_chain_in_slices(cuda_device, case, monkeypatch):
 
 def test_monarch_2048_as_on_an_h100(cuda_device, monkeypatch):
     if cuda_device.name == "emulated":
-        monkeypatch.setattr(runtime, "limits", lambda: sass.H100)
+        monkeypatch.setattr(driver, "limits", lambda: sass.H100)
     x, factors, _ = Case(ks_cases.MONARCH_2048, BF16, 33).arrays()
     check_product(cuda_device, x, factors)
 

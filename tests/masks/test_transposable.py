@@ -12,7 +12,7 @@ from tests.masks.mask_cases import DTYPES, KINDS, assert_exactly_n, assert_optim
 
 SOLVERS = ("exact", "tsenor", "greedy")
 TWINS = {"tsenor": reference.tsenor_mask, "greedy": reference.greedy_mask}
-# A CUDA kernel is compiled for each pattern; these reach every team width, with and without idle members.
+# A CUDA kernel is compiled for each pattern; these reach every group size, with and without idle members.
 CUDA_PATTERNS = [(2, 4), (1, 3), (3, 6), (8, 16), (11, 32), (20, 40)]
 ANY_PATTERN = st.integers(1, 64).flatmap(lambda m: st.tuples(st.integers(1, m), st.just(m)))
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from ..._core.arrays import Layout, Routine
-from .. import partial_sums, runtime
-from ..plans import even_slices, layout, on_arrays, run
-from ..runtime import Array
+from ..runtime import driver, partial_sums
+from ..runtime.driver import Array
+from ..runtime.launches import even_slices, layout, on_arrays, run
 from . import ks_factor, ks_grad, ks_monarch, ks_small
 
 WORKSPACE_BYTES = 128 << 20  # for intermediates; a longer batch goes through in slices
@@ -83,8 +83,8 @@ def _plan_in_turn(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
     def routine(at: int, weights: Sequence[int], y_at: int) -> None:
         rooms: list[Array] = []
         for step, w, z in zip(steps, weights[:0:-1], stages[1:], strict=False):
-            rooms.append(runtime.empty(z.size, z.dtype))
-            source, at = at, runtime.address(rooms[-1])
+            rooms.append(driver.empty(z.size, z.dtype))
+            source, at = at, driver.address(rooms[-1])
             step(source, w, at)
             del rooms[:-1]
         steps[-1](at, weights[0], y_at)
@@ -127,8 +127,8 @@ def _layout_like(x: Layout, features: int) -> Layout:
 
 def _empty_like(x: Array, features: int) -> Array:
     if layout(x).batch_inner:
-        return runtime.empty((features, x.shape[0]), x.dtype).T
-    return runtime.empty((x.shape[0], features), x.dtype)
+        return driver.empty((features, x.shape[0]), x.dtype).T
+    return driver.empty((x.shape[0], features), x.dtype)
 
 
 def _slices(x: Array, elements_per_row: int) -> list[slice]:

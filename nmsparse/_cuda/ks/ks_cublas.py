@@ -3,13 +3,13 @@
 The thresholds come from the model in tests/cuda/ks_predict.py. Close calls stay with our kernel.
 """
 
-from .. import cublas, runtime
-from ..plans import Layout, even_slices, layout
-from ..runtime import Array
+from ..runtime import cublas, driver
+from ..runtime.driver import Array
+from ..runtime.launches import Layout, even_slices, layout
 from . import ks_permute, ks_tiling
 
 MIN_BATCH = 1024  # pays for a copy of the weights and for more launches
-MAX_STRANDS = 16  # of one of our tiles, whose sides shrink as the root of its strands
+MAX_CHANNELS = 16  # of one of our tiles, whose sides shrink as the root of its channels
 MIN_PERMUTED_SIDE = 1100  # times that root: from here, L2 slows our tiles more than two permutations cost
 WORKSPACE_BYTES = 128 << 20
 SLICE_MULTIPLE = 256  # rows; with fewer, cuBLAS would mostly read weights
@@ -22,18 +22,18 @@ def suits(x: Layout, w: Layout, y: Layout) -> bool:
     if _needs_no_permutation(x, y, d):
         return b > ks_tiling.SIDES[-1]  # Our kernel would read x more than once.
     side = 2 * b * c / (b + c)
-    return w.itemsize == 2 and d > 2 and side**2 * min(d, MAX_STRANDS) >= MIN_PERMUTED_SIDE**2
+    return w.itemsize == 2 and d > 2 and side**2 * min(d, MAX_CHANNELS) >= MIN_PERMUTED_SIDE**2
 
 
 def try_multiply(x: Array, w: Array, y: Array) -> bool:
     """Overwrite y with x Kᵀ and return True, or return False if cuBLAS cannot do it."""
     a, b, c, d = w.shape
     direct = _needs_no_permutation(layout(x), layout(y), d)
-    if runtime.is_capturing() or not (direct or (ks_permute.suits(x, c, d) and ks_permute.suits(y, b, d))):
+    if driver.is_capturing() or not (direct or (ks_permute.suits(x, c, d) and ks_permute.suits(y, b, d))):
         return False
     blocks = w.transpose(0, 3, 1, 2)
     if d > 1:
-        blocks = runtime.contiguous_copy(blocks)
+        blocks = driver.contiguous_copy(blocks)
     if not direct:
         return _permuted(x, blocks.reshape(a * d, b, c), y, d)
     xs, ys = (array.reshape(len(x), a, -1, d).transpose(1, 3, 0, 2) for array in (x, y))
@@ -49,7 +49,7 @@ def _needs_no_permutation(x: Layout, y: Layout, d: int) -> bool:
 def _permuted(x: Array, blocks: Array, y: Array, d: int) -> bool:
     count, b, c = blocks.shape
     slices = even_slices(len(x), WORKSPACE_BYTES // (count * (b + c) * x.itemsize), SLICE_MULTIPLE)
-    x_room, y_room = (runtime.empty((slices[0].stop, count * width), x.dtype) for width in (c, b))
+    x_room, y_room = (driver.empty((slices[0].stop, count * width), x.dtype) for width in (c, b))
     for rows in slices:
         size = rows.stop - rows.start
         separate_x, separate_y = x_room[:size], y_room[:size]

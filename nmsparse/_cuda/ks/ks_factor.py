@@ -1,8 +1,8 @@
 """The product with one Kronecker-sparse factor: which kernel runs."""
 
 from ..._core.arrays import Layout, Routine
-from ..plans import on_arrays, run
-from ..runtime import Array
+from ..runtime.driver import Array
+from ..runtime.launches import on_arrays, run
 from . import ks_cublas, ks_forward, ks_small
 
 

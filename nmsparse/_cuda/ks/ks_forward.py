@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from ..._core.arrays import Routine
-from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, on_arrays, run, wave
-from ..runtime import Array, ceil_div
+from ..runtime import driver
+from ..runtime.driver import Array, ceil_div
+from ..runtime.launches import PLANS_KEPT, Launch, Layout, best_splits, layout, on_arrays, run, wave
 from . import ks_tiling
 from .ks_operands import Stack, Tile, block_threads, schedule
 from .ks_tiling import Tiling
@@ -26,23 +26,23 @@ def plan(x: Layout, w: Layout, y: Layout, tiling: Tiling | None = None) -> Routi
     """Plan what ``multiply`` does."""
     batch_inner, (_, b, c, d) = x.batch_inner and y.batch_inner, w.shape
     if not (batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS):
-        return _plan(x, w, y, batch_inner, runtime.limits(), tiling).routine(x, w, y)
+        return _plan(x, w, y, batch_inner, driver.limits(), tiling).routine(x, w, y)
 
-    def by_strands(x: Array, w: Array, y: Array) -> None:
-        """A block wants one strand, which is every d-th weight. The copy lives for this call only."""
-        w = runtime.contiguous_copy(w.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
-        _plan(layout(x), layout(w), layout(y), batch_inner, runtime.limits(), tiling).launch(x, w, y)
+    def by_channels(x: Array, w: Array, y: Array) -> None:
+        """A block wants one channel, which is every d-th weight. The copy lives for this call only."""
+        w = driver.contiguous_copy(w.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+        _plan(layout(x), layout(w), layout(y), batch_inner, driver.limits(), tiling).launch(x, w, y)
 
-    return on_arrays(by_strands, x, w, y)
+    return on_arrays(by_channels, x, w, y)
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(
-    x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: runtime.Limits, tiling: Tiling | None
+    x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: driver.Limits, tiling: Tiling | None
 ) -> Launch:
     _, b, c, d = w.shape
-    strands = ks_tiling.tile_strands(w.dtype, d, batch_inner)
-    tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, strands)
+    channels = ks_tiling.tile_channels(w.dtype, d, batch_inner)
+    tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, channels)
     for launch in (_plan_with(each, x, w, y, limits) for each in tilings):
         if launch.shared <= limits.shared_per_block:
             return launch
@@ -51,15 +51,15 @@ def _plan(
     )
 
 
-def _plan_with(tiling: Tiling, x: Layout, w: Layout, y: Layout, limits: runtime.Limits) -> Launch:
+def _plan_with(tiling: Tiling, x: Layout, w: Layout, y: Layout, limits: driver.Limits) -> Launch:
     a, b, c, d = w.shape
-    rows, columns, strands, depth, stages, resident = tiling
-    # With one strand, each array's tile can lie as the array does.
-    x_tile = Tile(w.dtype, rows, depth, strands, strands == 1 and x.batch_inner)
-    w_tile = Tile(w.dtype, columns, depth, strands, abs(w.strides[1]) < abs(w.strides[2]))
-    y_tile = Tile(w.dtype, rows, columns, strands, strands == 1 and y.batch_inner)
-    part = ks_tiling.part(w.dtype, rows, columns, strands)
-    threads = block_threads(part.threads, x_tile, w_tile, y_tile)
+    rows, columns, channels, depth, stages, resident = tiling
+    # With one channel, each array's tile can lie as the array does.
+    x_tile = Tile(w.dtype, rows, depth, channels, channels == 1 and x.batch_inner)
+    w_tile = Tile(w.dtype, columns, depth, channels, abs(w.strides[1]) < abs(w.strides[2]))
+    y_tile = Tile(w.dtype, rows, columns, channels, channels == 1 and y.batch_inner)
+    subtile = ks_tiling.subtile(w.dtype, rows, columns, channels)
+    threads = block_threads(subtile.threads, x_tile, w_tile, y_tile)
 
     row_tiles, column_tiles, depth_tiles = (
         ceil_div(x.shape[0], rows),
@@ -70,20 +70,20 @@ def _plan_with(tiling: Tiling, x: Layout, w: Layout, y: Layout, limits: runtime.
         shared = stages * x_tile.bytes + depth_tiles * w_tile.bytes + y_tile.bytes
         # A block pays once for its weights, so it takes as many tiles as still fill the card.
         start_cost = START_TILES + ceil_div(columns * c, rows * (c + columns))
-        stacks = a * ceil_div(d, strands) * column_tiles
+        stacks = a * ceil_div(d, channels) * column_tiles
         runs = best_splits(row_tiles, stacks, wave(limits, threads, shared), start_cost)
         runs = ceil_div(row_tiles, min(ceil_div(row_tiles, runs), ceil_div(MAX_STEPS, depth_tiles)))
     else:
         shared = max(stages * (x_tile.bytes + w_tile.bytes), y_tile.bytes)
         runs = row_tiles
-    order, blocks = schedule(a, d, strands, runs, column_tiles)
+    order, blocks = schedule(a, d, channels, runs, column_tiles)
 
-    types = map(str, (x_tile, w_tile, y_tile, part))
+    types = map(str, (x_tile, w_tile, y_tile, subtile))
     views = (
         x_tile.view(Stack.of_activations(x, a, d)),
         w_tile.view(Stack.of_weights(w)),
         y_tile.view(Stack.of_activations(y, a, d)),
     )
     scalars = order, np.int32(ceil_div(row_tiles, runs) * rows), np.bool_(resident)
-    kernel = runtime.kernel("ks_forward.cu", "ks_forward", *types, threads, stages)
+    kernel = driver.kernel("ks_forward.cu", "ks_forward", *types, threads, stages)
     return Launch(kernel, blocks, threads, shared, views, scalars)

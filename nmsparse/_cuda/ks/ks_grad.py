@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 
-from .. import partial_sums, runtime
-from ..plans import PLANS_KEPT, Launch, Layout, best_splits, layout, wave
-from ..runtime import Array, ceil_div
+from ..runtime import driver, partial_sums
+from ..runtime.driver import Array, ceil_div
+from ..runtime.launches import PLANS_KEPT, Launch, Layout, best_splits, layout, wave
 from . import ks_factor, ks_tiling
 from .ks_operands import NO_VIEW, Stack, Tile, block_threads, schedule
 from .ks_tiling import Tiling
@@ -18,7 +18,7 @@ SPLIT_COST_ROWS = 256  # to start a block and store its sums takes about as long
 def gradients(x: Array, w: Array, dy: Array, dx: Array | None, tiling: Tiling | None = None) -> Array:
     """Return partial sums of dw, and overwrite dx if given. A ``tiling`` overrides the rule's choice."""
     dx_layout = None if dx is None else layout(dx)
-    plan, splits, fused = _plan(layout(x), layout(w), layout(dy), dx_layout, runtime.limits(), tiling)
+    plan, splits, fused = _plan(layout(x), layout(w), layout(dy), dx_layout, driver.limits(), tiling)
     partials = partial_sums.empty(splits, w)
     plan.launch(x, dy, w, dx if fused else None, partials)
     if dx is not None and not fused:
@@ -28,11 +28,11 @@ def gradients(x: Array, w: Array, dy: Array, dx: Array | None, tiling: Tiling | 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(
-    x: Layout, w: Layout, dy: Layout, dx: Layout | None, limits: runtime.Limits, tiling: Tiling | None
+    x: Layout, w: Layout, dy: Layout, dx: Layout | None, limits: driver.Limits, tiling: Tiling | None
 ) -> tuple[Launch, int, bool]:
     _, b, c, d = w.shape
     batch_inner = x.batch_inner and dy.batch_inner
-    shape = w.dtype, b, c, ks_tiling.tile_strands(w.dtype, d, batch_inner)
+    shape = w.dtype, b, c, ks_tiling.tile_channels(w.dtype, d, batch_inner)
     tilings = itertools.chain(ks_tiling.both_grads(*shape) if dx else (), ks_tiling.weight_grad(*shape))
     for each in [tiling] if tiling else tilings:
         plan, splits = _plan_with(each, x, w, dy, dx if each.resident else None, batch_inner)
@@ -47,22 +47,24 @@ def _plan_with(
     tiling: Tiling, x: Layout, w: Layout, dy: Layout, dx: Layout | None, batch_inner: bool
 ) -> tuple[Launch, int]:
     a, b, c, d = w.shape
-    rows, columns, strands, depth, stages, _ = tiling
-    x_tile = Tile(w.dtype, depth, columns, strands, batch_inner)
-    dy_tile = Tile(w.dtype, depth, rows, strands, batch_inner)
-    w_tile = Tile(w.dtype, rows, columns, strands)
-    dw_part = ks_tiling.part(w.dtype, rows, columns, strands)
-    dx_part = ks_tiling.part(w.dtype, depth, columns, strands) if dx else None
-    threads = block_threads(max(dw_part.threads, dx_part.threads if dx_part else 0), x_tile, dy_tile, w_tile)
+    rows, columns, channels, depth, stages, _ = tiling
+    x_tile = Tile(w.dtype, depth, columns, channels, batch_inner)
+    dy_tile = Tile(w.dtype, depth, rows, channels, batch_inner)
+    w_tile = Tile(w.dtype, rows, columns, channels)
+    dw_subtile = ks_tiling.subtile(w.dtype, rows, columns, channels)
+    dx_subtile = ks_tiling.subtile(w.dtype, depth, columns, channels) if dx else None
+    threads = block_threads(
+        max(dw_subtile.threads, dx_subtile.threads if dx_subtile else 0), x_tile, dy_tile, w_tile
+    )
     shared = stages * (x_tile.bytes + dy_tile.bytes) + (w_tile.bytes + x_tile.bytes if dx else 0)
 
-    order, blocks = schedule(a, d, strands, ceil_div(b, rows), ceil_div(c, columns))
+    order, blocks = schedule(a, d, channels, ceil_div(b, rows), ceil_div(c, columns))
     batch = x.shape[0]
     splits = best_splits(batch, blocks, wave(partial_sums.CARD, threads, shared), SPLIT_COST_ROWS)
     rows_per_split = ceil_div(batch, splits * depth) * depth
     splits = ceil_div(batch, rows_per_split)
 
-    types = map(str, (x_tile, dy_tile, dw_part, dx_part or "void"))
+    types = map(str, (x_tile, dy_tile, dw_subtile, dx_subtile or "void"))
     views = (
         x_tile.view(Stack.of_activations(x, a, d)),
         dy_tile.view(Stack.of_activations(dy, a, d)),
@@ -71,5 +73,5 @@ def _plan_with(
         Stack.contiguous(a, b, c, d).view(),
     )
     scalars = np.int64(a * b * c * d), order, np.int64(rows_per_split)
-    kernel = runtime.kernel("ks_grad.cu", "ks_grad", *types, threads, stages)
+    kernel = driver.kernel("ks_grad.cu", "ks_grad", *types, threads, stages)
     return Launch(kernel, (blocks, splits), threads, shared, views, scalars), splits

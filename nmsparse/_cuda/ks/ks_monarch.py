@@ -3,13 +3,13 @@
 import functools
 
 from ..._core.arrays import Routine
-from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout
-from ..runtime import ceil_div
+from ..runtime import driver
+from ..runtime.driver import ceil_div
+from ..runtime.launches import PLANS_KEPT, Launch, Layout
 from . import ks_tiling
 from .ks_operands import Stack, Tile, block_threads
 
-STRANDS = 16
+CHANNELS = 16
 ROWS = (64, 32, 16)
 MAX_SUMS = 16_384
 MAX_RIGHT_STAGES, LEFT_STAGES = 8, 2
@@ -18,7 +18,7 @@ L2_SPEEDUP = 1.6  # over DRAM; a cautious figure
 
 def plan(x: Layout, left: Layout, right: Layout, y: Layout) -> Routine | None:
     """Plan to overwrite y with x (left right)ᵀ, or return None if two launches are better."""
-    launch = _plan(x, left, right, y, runtime.limits())
+    launch = _plan(x, left, right, y, driver.limits())
     if launch is None:
         return None
     routine = launch.routine(x, right, left, y)
@@ -26,7 +26,7 @@ def plan(x: Layout, left: Layout, right: Layout, y: Layout) -> Routine | None:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(x: Layout, left: Layout, right: Layout, y: Layout, limits: runtime.Limits) -> Launch | None:
+def _plan(x: Layout, left: Layout, right: Layout, y: Layout, limits: driver.Limits) -> Launch | None:
     p, q, c, _ = right.shape
     b = left.shape[1]
     is_monarch = left.shape == (1, b, p, q) and right.shape[3] == 1
@@ -49,28 +49,29 @@ def _saves_time(rows: int, b: int, c: int, p: int, q: int) -> bool:
 
 
 def _plan_with(
-    rows: int, x: Layout, left: Layout, right: Layout, y: Layout, limits: runtime.Limits
+    rows: int, x: Layout, left: Layout, right: Layout, y: Layout, limits: driver.Limits
 ) -> Launch | None:
-    dtype, (groups, strands, _, _) = x.dtype, right.shape
+    dtype, (groups, channels, _, _) = x.dtype, right.shape
     b, p, q, c = map(ks_tiling.side, (left.shape[1], *right.shape[:3]))
     x_tile, right_tile = Tile(dtype, rows, c, 1), Tile(dtype, q, c, 1)
-    z_tile, left_tile, y_tile = (Tile(dtype, *shape, STRANDS) for shape in [(rows, p), (b, p), (rows, b)])
+    z_tile, left_tile, y_tile = (Tile(dtype, *shape, CHANNELS) for shape in [(rows, p), (b, p), (rows, b)])
 
-    z_bytes = q // STRANDS * max(z_tile.bytes, y_tile.bytes)
+    z_bytes = q // CHANNELS * max(z_tile.bytes, y_tile.bytes)
     step_bytes, left_bytes = x_tile.bytes + right_tile.bytes, LEFT_STAGES * left_tile.bytes
     right_stages = min((limits.shared_per_block - z_bytes) // step_bytes, MAX_RIGHT_STAGES)
-    if rows * b * STRANDS > MAX_SUMS or right_stages < 3 or z_bytes + left_bytes > limits.shared_per_block:
+    if rows * b * CHANNELS > MAX_SUMS or right_stages < 3 or z_bytes + left_bytes > limits.shared_per_block:
         return None
 
-    right_part, left_part = ks_tiling.part(dtype, rows, q, 1), ks_tiling.part(dtype, rows, b, STRANDS)
-    threads = block_threads(max(right_part.threads, left_part.threads), x_tile, left_tile, y_tile)
-    types = map(str, (x_tile, right_tile, right_part, left_tile, left_part))
+    right_subtile = ks_tiling.subtile(dtype, rows, q, 1)
+    left_subtile = ks_tiling.subtile(dtype, rows, b, CHANNELS)
+    threads = block_threads(max(right_subtile.threads, left_subtile.threads), x_tile, left_tile, y_tile)
+    types = map(str, (x_tile, right_tile, right_subtile, left_tile, left_subtile))
     views = (
         x_tile.view(Stack.of_activations(x, groups, 1)),
         right_tile.view(Stack.of_weights(right)),
         left_tile.view(Stack.of_weights(left)),
-        y_tile.view(Stack.of_activations(y, 1, strands)),
+        y_tile.view(Stack.of_activations(y, 1, channels)),
     )
-    kernel = runtime.kernel("ks_monarch.cu", "ks_monarch", *types, threads, right_stages, LEFT_STAGES)
+    kernel = driver.kernel("ks_monarch.cu", "ks_monarch", *types, threads, right_stages, LEFT_STAGES)
     shared = z_bytes + max(right_stages * step_bytes, left_bytes)
     return Launch(kernel, ceil_div(x.shape[0], rows), threads, shared, views)

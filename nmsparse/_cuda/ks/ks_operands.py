@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import runtime
-from ..plans import VECTOR_BYTES, Layout
-from ..runtime import ceil_div
+from ..runtime import driver
+from ..runtime.driver import ceil_div
+from ..runtime.launches import VECTOR_BYTES, Layout
 
 BAND = 8  # row tiles that run side by side, and so read their weights from DRAM once
 
@@ -23,18 +23,18 @@ class Axis(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """An array as one matrix for each group i < a and strand l < d."""
+    """An array as one matrix for each group i < a and channel l < d."""
 
     group: Axis
     row: Axis
     column: Axis
-    strand: Axis
+    channel: Axis
     misalignment: int
 
     @classmethod
     def of_weights(cls, w: Layout) -> "Stack":
-        group, row, column, strand = map(Axis, w.shape, [stride // w.dtype.itemsize for stride in w.strides])
-        return cls(group, row, column, strand, w.misalignment)
+        group, row, column, channel = map(Axis, w.shape, [stride // w.dtype.itemsize for stride in w.strides])
+        return cls(group, row, column, channel, w.misalignment)
 
     @classmethod
     def of_activations(cls, x: Layout, a: int, d: int) -> "Stack":
@@ -58,7 +58,7 @@ class Stack(NamedTuple):
             if size > 1 and stride != run:
                 return False
             run *= size
-        others = [getattr(self, name) for name in ("group", "row", "column", "strand") if name not in along]
+        others = [getattr(self, name) for name in ("group", "row", "column", "channel") if name not in along]
         return (
             run % length == 0
             and self.misalignment % min(length * itemsize, VECTOR_BYTES) == 0
@@ -67,8 +67,8 @@ class Stack(NamedTuple):
 
     def view(self, vectorized: bool = False) -> np.void:
         """Return the kernel's ``View``."""
-        sizes = self.row.size, self.column.size, self.strand.size
-        strides = self.group.stride, self.row.stride, self.column.stride, self.strand.stride
+        sizes = self.row.size, self.column.size, self.channel.size
+        strides = self.group.stride, self.row.stride, self.column.stride, self.channel.stride
         return np.void((sizes, strides, vectorized), _VIEW)
 
 
@@ -81,16 +81,16 @@ class Tile(NamedTuple):
     dtype: np.dtype
     rows: int
     columns: int
-    strands: int
+    channels: int
     column_major: bool = False
 
     def __str__(self) -> str:
-        sizes = f"{self.rows}, {self.columns}, {self.strands}"
-        return f"Tile<{runtime.cpp(self.dtype)}, {sizes}, {runtime.cpp(self.column_major)}>"
+        sizes = f"{self.rows}, {self.columns}, {self.channels}"
+        return f"Tile<{driver.cpp(self.dtype)}, {sizes}, {driver.cpp(self.column_major)}>"
 
     @property
     def line_bytes(self) -> int:
-        return (self.rows if self.column_major else self.columns) * self.strands * self.dtype.itemsize
+        return (self.rows if self.column_major else self.columns) * self.channels * self.dtype.itemsize
 
     @property
     def bytes(self) -> int:
@@ -101,26 +101,26 @@ class Tile(NamedTuple):
         """Return the ``View`` through which this tile copies an array, in vectors if it can."""
         length = VECTOR_BYTES // self.dtype.itemsize
         position = "row" if self.column_major else "column"
-        if self.strands == 1:
+        if self.channels == 1:
             along: tuple[str, ...] = (position,)
-        elif self.strands % length == 0:
-            along = ("strand",)
-        else:  # a vector spans several positions, so the tile has every strand
-            along = ("strand", position)
+        elif self.channels % length == 0:
+            along = ("channel",)
+        else:  # a vector spans several positions, so the tile has every channel
+            along = ("channel", position)
         return stack.view(stack.has_vectors(along, length, self.dtype.itemsize))
 
 
 def block_threads(multiplying: int, *tiles: Tile) -> int:
     """Return the threads of a block: whole warps, enough to multiply and to copy a line of each tile."""
     copying = max(tile.line_bytes for tile in tiles) // VECTOR_BYTES
-    return ceil_div(max(multiplying, copying), runtime.WARP) * runtime.WARP
+    return ceil_div(max(multiplying, copying), driver.WARP) * driver.WARP
 
 
-def schedule(a: int, d: int, strands: int, row_tiles: int, column_tiles: int) -> tuple[np.void, int]:
+def schedule(a: int, d: int, channels: int, row_tiles: int, column_tiles: int) -> tuple[np.void, int]:
     """Return the kernel's ``Schedule`` and its number of blocks."""
-    strand_tiles = ceil_div(d, strands)
-    near_tiles = strand_tiles if strands > 1 else 1
+    channel_tiles = ceil_div(d, channels)
+    near_tiles = channel_tiles if channels > 1 else 1
     bands = ceil_div(row_tiles, BAND)
     band = ceil_div(row_tiles, bands)
-    counts = near_tiles, band, column_tiles, a * strand_tiles // near_tiles, strand_tiles
-    return np.void((counts,), _SCHEDULE), a * strand_tiles * column_tiles * band * bands
+    counts = near_tiles, band, column_tiles, a * channel_tiles // near_tiles, channel_tiles
+    return np.void((counts,), _SCHEDULE), a * channel_tiles * column_tiles * band * bands

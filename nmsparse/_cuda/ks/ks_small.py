@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from ..._core.arrays import Routine, accumulator
-from .. import partial_sums, runtime
-from ..plans import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
-from ..runtime import WARP, Array, ceil_div
+from ..runtime import driver, partial_sums
+from ..runtime.driver import WARP, Array, ceil_div
+from ..runtime.launches import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
 from .ks_operands import NO_VIEW, Stack
 
 MAX_SIDE = 4
@@ -48,9 +48,9 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
         vector = math.gcd(vector, d)
         while b * c * vector * w.dtype.itemsize > MAX_WEIGHT_BYTES:
             vector //= 2
-    strands, team, rows = (1, WARP, WARP * vector) if batch_inner else (vector, 1, 1)
+    channels, group_threads, rows = (1, WARP, WARP * vector) if batch_inner else (vector, 1, 1)
 
-    threads_per_split = a * d // strands * team
+    threads_per_split = a * d // channels * group_threads
     if dy:
         most = min(ceil_div(2 * partial_sums.WAVE_THREADS, threads_per_split), MAX_PARTIALS)
         splits = min(ceil_div(batch, rows * GRADIENT_STEPS), most)
@@ -61,15 +61,15 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
         if array is None:
             return NO_VIEW
         stack = Stack.of_activations(array, a, d)
-        return stack.view(stack.has_vectors(("row" if batch_inner else "strand",), vector, w.dtype.itemsize))
+        return stack.view(stack.has_vectors(("row" if batch_inner else "channel",), vector, w.dtype.itemsize))
 
     def weights(stack: Stack, itemsize: int) -> np.void:
-        return stack.view(stack.has_vectors(("strand",), strands, itemsize))
+        return stack.view(stack.has_vectors(("channel",), channels, itemsize))
 
     w_view = weights(Stack.of_weights(w), w.dtype.itemsize)
     dw_view = weights(Stack.contiguous(a, c, b, d).transposed(), sum_size)
     views = activations(x), activations(dy), w_view, activations(y), dw_view
     scalars = np.int64(a * b * c * d), np.int64(a), np.int64(splits)
     flags = batch_inner, y is not None, dy is not None
-    kernel = runtime.kernel("ks_small.cu", "ks_small", w.dtype, b, c, vector, *flags, THREADS)
+    kernel = driver.kernel("ks_small.cu", "ks_small", w.dtype, b, c, vector, *flags, THREADS)
     return Launch(kernel, ceil_div(threads_per_split * splits, THREADS), THREADS, 0, views, scalars), splits

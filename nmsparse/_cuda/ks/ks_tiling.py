@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime import WARP, ceil_div
+from ..runtime.driver import WARP, ceil_div
 
 SIDES = (16, 32, 48, 64, 96, 128)  # of a tile of weights
 SECTOR_BYTES = 32  # the unit in which memory moves
@@ -23,47 +23,47 @@ IN_FLIGHT_BYTES = 32 << 10  # loads that a block keeps under way to hide the lat
 
 
 class Tiling(NamedTuple):
-    """A block holds rows × columns sums in each strand, and adds ``depth`` terms to them in each step."""
+    """A block holds rows × columns sums in each channel, and adds ``depth`` terms to them in each step."""
 
     rows: int
     columns: int
-    strands: int
+    channels: int
     depth: int
     stages: int
     resident: bool = False  # whether the weights stay in shared memory
 
 
-class Part(NamedTuple):
-    """The kernel's ``Part``, and how many threads hold one."""
+class Subtile(NamedTuple):
+    """The kernel's ``Subtile``, and how many threads hold one."""
 
     rows: int
     columns: int
-    strands: int
+    channels: int
     threads: int
 
     def __str__(self) -> str:
-        return f"Part<{self.rows}, {self.columns}, {self.strands}>"
+        return f"Subtile<{self.rows}, {self.columns}, {self.channels}>"
 
 
 class Unit(NamedTuple):
     """What multiplies: a warp on tensor cores, or a thread."""
 
     threads: int
-    sides: tuple[int, ...]  # of its part
-    strands: tuple[int, ...]  # of its part; after the first they cost bank conflicts
+    sides: tuple[int, ...]  # of its subtile
+    channels: tuple[int, ...]  # of its subtile; after the first they cost bank conflicts
     sums: int  # the most that one thread can hold
     least_depth: int
 
 
-def unit(dtype: np.dtype, strands: int) -> Unit:
+def unit(dtype: np.dtype, channels: int) -> Unit:
     if dtype.itemsize == 2:
-        return Unit(WARP, SIDES, (math.gcd(strands, 8), math.gcd(strands, 4)), 128, 16)
-    pair = math.gcd(strands, 2) if dtype.itemsize == 4 else 1
+        return Unit(WARP, SIDES, (math.gcd(channels, 8), math.gcd(channels, 4)), 128, 16)
+    pair = math.gcd(channels, 2) if dtype.itemsize == 4 else 1
     return Unit(1, (4, 6, 8), (pair,), 256 // dtype.itemsize * pair, 8)
 
 
-def tile_strands(dtype: np.dtype, d: int, batch_inner: bool) -> int:
-    """Return how many adjacent strands a tile must cover to use whole sectors."""
+def tile_channels(dtype: np.dtype, d: int, batch_inner: bool) -> int:
+    """Return how many adjacent channels a tile must cover to use whole sectors."""
     sector = SECTOR_BYTES // dtype.itemsize
     if batch_inner:
         return 1
@@ -72,32 +72,32 @@ def tile_strands(dtype: np.dtype, d: int, batch_inner: bool) -> int:
     return sector if d % sector == 0 else sector // 2
 
 
-def part(dtype: np.dtype, rows: int, columns: int, strands: int) -> Part:
+def subtile(dtype: np.dtype, rows: int, columns: int, channels: int) -> Subtile:
     """Share a block's sums among about THREADS threads, so that the busiest scheduler loads least."""
-    by = unit(dtype, strands)
-    parts = [
-        Part(m, n, l, rows // m * (columns // n) * (strands // l) * by.threads)
-        for l, m, n in itertools.product(by.strands, by.sides, by.sides)
+    by = unit(dtype, channels)
+    subtiles = [
+        Subtile(m, n, l, rows // m * (columns // n) * (channels // l) * by.threads)
+        for l, m, n in itertools.product(by.channels, by.sides, by.sides)
         if rows % m == 0 and columns % n == 0 and m * n * l <= by.sums * by.threads
     ]
 
-    def cost(p: Part) -> tuple[int, int, int]:
+    def cost(p: Subtile) -> tuple[int, int, int]:
         idle = max(THREADS * 3 // 4 - p.threads, 0)
         return max(p.threads, THREADS), idle, ceil_div(p.threads, SCHEDULERS * WARP) * (p.rows + p.columns)
 
-    return min(parts, key=cost)
+    return min(subtiles, key=cost)
 
 
-def forward(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
+def forward(dtype: np.dtype, b: int, c: int, channels: int) -> Iterator[Tiling]:
     """Tile y = x wᵀ: with resident weights if they fit, else in the largest tiles that registers hold."""
-    sums = _sums_per_strand(dtype, strands)
+    sums = _sums_per_channel(dtype, channels)
     columns = side(b, _widest(sums))
-    rows = _rows_beside(columns, sums, most=256 if strands == 1 else 128)
+    rows = _rows_beside(columns, sums, most=256 if channels == 1 else 128)
     if dtype.itemsize == 2 or c <= MAX_RESIDENT_MULTIPLY_ADDS:
-        yield from _resident(dtype, columns, c, strands)
-    if strands > 8:  # streamed tiles would be so small that L2 limits them; reading x more often costs less
-        yield from _resident(dtype, side(b, _widest(sums) // 2), c, strands)
-    yield from _streamed(dtype, Tiling(rows, columns, strands, side(c, _line_depth(dtype, strands)), 3))
+        yield from _resident(dtype, columns, c, channels)
+    if channels > 8:  # streamed tiles would be so small that L2 limits them; reading x more often costs less
+        yield from _resident(dtype, side(b, _widest(sums) // 2), c, channels)
+    yield from _streamed(dtype, Tiling(rows, columns, channels, side(c, _line_depth(dtype, channels)), 3))
 
 
 def dense(dtype: np.dtype) -> Tiling:
@@ -105,25 +105,25 @@ def dense(dtype: np.dtype) -> Tiling:
     return Tiling(64 if dtype.itemsize == 8 else 128, 128, 1, LINE_BYTES // 2 // dtype.itemsize, 3)
 
 
-def weight_grad(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
+def weight_grad(dtype: np.dtype, b: int, c: int, channels: int) -> Iterator[Tiling]:
     """Tile dw = dyᵀ x, whose depth is the batch."""
-    sums = _sums_per_strand(dtype, strands)
+    sums = _sums_per_channel(dtype, channels)
     columns = side(c, _widest(sums))
     rows = side(b, _rows_beside(columns, sums, most=SIDES[-1]))
-    depth = _line_depth(dtype, strands)
-    stages = stages_for((rows + columns) * depth * strands * dtype.itemsize)
-    yield from _streamed(dtype, Tiling(rows, columns, strands, depth, stages))
+    depth = _line_depth(dtype, channels)
+    stages = stages_for((rows + columns) * depth * channels * dtype.itemsize)
+    yield from _streamed(dtype, Tiling(rows, columns, channels, depth, stages))
 
 
-def both_grads(dtype: np.dtype, b: int, c: int, strands: int) -> Iterator[Tiling]:
+def both_grads(dtype: np.dtype, b: int, c: int, channels: int) -> Iterator[Tiling]:
     """Tile dw and dx together, if all of dw leaves half of the registers for a tile of dx."""
-    sums = _sums_per_strand(dtype, strands) // 2
+    sums = _sums_per_channel(dtype, channels) // 2
     rows, columns = side(b), side(c)
     if rows >= b and columns >= c and rows * columns <= sums:
-        row_bytes = (rows + columns) * strands * dtype.itemsize
+        row_bytes = (rows + columns) * channels * dtype.itemsize
         depth = _power_of_two(min(sums // (rows + columns), IN_FLIGHT_BYTES // row_bytes, 128))
         for stages in range(stages_for(depth * row_bytes), 1, -1):
-            yield Tiling(rows, columns, strands, depth, stages, resident=True)
+            yield Tiling(rows, columns, channels, depth, stages, resident=True)
 
 
 def side(size: int, most: int = SIDES[-1]) -> int:
@@ -136,29 +136,29 @@ def stages_for(step_bytes: int) -> int:
     return min(max(1 + ceil_div(IN_FLIGHT_BYTES, step_bytes), 3), 6)
 
 
-def _resident(dtype: np.dtype, columns: int, c: int, strands: int) -> Iterator[Tiling]:
+def _resident(dtype: np.dtype, columns: int, c: int, channels: int) -> Iterator[Tiling]:
     """Yield tilings of half as many sums as registers hold, which leaves shared memory for the weights."""
-    cell_bytes = strands * dtype.itemsize
+    cell_bytes = channels * dtype.itemsize
     enough_rows = max(STEP_BYTES // (side(c) * cell_bytes), 128)
-    rows = _rows_beside(columns, _sums_per_strand(dtype, strands) // 2, enough_rows)
-    depth = side(c, max(_line_depth(dtype, strands), min(STEP_BYTES // (rows * cell_bytes), 64)))
+    rows = _rows_beside(columns, _sums_per_channel(dtype, channels) // 2, enough_rows)
+    depth = side(c, max(_line_depth(dtype, channels), min(STEP_BYTES // (rows * cell_bytes), 64)))
     for stages in range(stages_for(rows * depth * cell_bytes), 2, -1):
-        yield Tiling(rows, columns, strands, depth, stages, resident=True)
+        yield Tiling(rows, columns, channels, depth, stages, resident=True)
 
 
 def _streamed(dtype: np.dtype, best: Tiling) -> Iterator[Tiling]:
     """Yield a tiling and then smaller ones, for cards with less shared memory."""
     yield best
     shallow = best._replace(
-        depth=max(_power_of_two(best.depth // 2, 8), unit(dtype, best.strands).least_depth)
+        depth=max(_power_of_two(best.depth // 2, 8), unit(dtype, best.channels).least_depth)
     )
     yield shallow
     yield shallow._replace(stages=2)
     yield shallow._replace(stages=2, rows=_power_of_two(best.rows // 2))
 
 
-def _sums_per_strand(dtype: np.dtype, strands: int) -> int:
-    return THREADS * unit(dtype, strands).sums // strands
+def _sums_per_channel(dtype: np.dtype, channels: int) -> int:
+    return THREADS * unit(dtype, channels).sums // channels
 
 
 def _widest(sums: int) -> int:
@@ -167,16 +167,16 @@ def _widest(sums: int) -> int:
 
 
 def _rows_beside(columns: int, sums: int, most: int) -> int:
-    """Return the rows of a tile of at most ``sums`` sums. Parts of 48 or 96 columns take no fewer threads."""
+    """Return the rows of a tile of at most ``sums`` sums. 48 or 96 columns count as 64 or 128, in threads."""
     return _power_of_two(min(sums // _power_of_two(2 * columns - 1), most))
 
 
-def _line_depth(dtype: np.dtype, strands: int) -> int:
+def _line_depth(dtype: np.dtype, channels: int) -> int:
     """Return the depth at which a row of a tile is about one cache line."""
-    by = unit(dtype, strands)
-    if by.threads == 1 and by.strands[0] > 1:  # a longer unrolled step runs out of registers
+    by = unit(dtype, channels)
+    if by.threads == 1 and by.channels[0] > 1:  # a longer unrolled step runs out of registers
         return by.least_depth
-    return _power_of_two(LINE_BYTES // (strands * dtype.itemsize), by.least_depth)
+    return _power_of_two(LINE_BYTES // (channels * dtype.itemsize), by.least_depth)
 
 
 def _power_of_two(most: int, least: int = SIDES[0]) -> int:

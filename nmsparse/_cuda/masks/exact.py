@@ -2,10 +2,10 @@
 
 import functools
 
-from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
-from ..runtime import Array
-from .teams import by_teams, by_threads, launch_checked
+from ..runtime import driver
+from ..runtime.driver import Array
+from ..runtime.launches import PLANS_KEPT, Launch, Layout, layout
+from .grids import by_thread_groups, by_threads, launch_checked
 
 
 def exact_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None:
@@ -22,5 +22,5 @@ def signed_mask(scores: Array, n: int, m: int, mask: Array) -> None:
 def _plan(w: Layout, n: int, m: int, signed: bool) -> Launch:
     if m == 4 and not signed:
         in_vectors = w.has_vectors(2, 4) and w.shape[1] % 4 == 0
-        return by_threads(runtime.kernel("exact4.cu", "exact4", w.dtype, n, in_vectors), w, 4, 4)
-    return by_teams(runtime.kernel("exact.cu", "exact", w.dtype, n, m, signed), w, m)
+        return by_threads(driver.kernel("exact4.cu", "exact4", w.dtype, n, in_vectors), w, 4, 4)
+    return by_thread_groups(driver.kernel("exact.cu", "exact", w.dtype, n, m, signed), w, m)

@@ -2,10 +2,10 @@
 
 import functools
 
-from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
-from ..runtime import Array
-from .teams import by_teams, launch_checked
+from ..runtime import driver
+from ..runtime.driver import Array
+from ..runtime.launches import PLANS_KEPT, Launch, Layout, layout
+from .grids import by_thread_groups, launch_checked
 
 
 def greedy_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None:
@@ -15,4 +15,4 @@ def greedy_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> in
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(w: Layout, n: int, m: int) -> Launch:
-    return by_teams(runtime.kernel("greedy.cu", "greedy", w.dtype, n, m), w, m)
+    return by_thread_groups(driver.kernel("greedy.cu", "greedy", w.dtype, n, m), w, m)

@@ -2,10 +2,10 @@
 
 import functools
 
-from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
-from ..runtime import Array
-from .teams import by_threads, launch_checked
+from ..runtime import driver
+from ..runtime.driver import Array
+from ..runtime.launches import PLANS_KEPT, Launch, Layout, layout
+from .grids import by_threads, launch_checked
 
 
 def nm_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None:
@@ -16,4 +16,4 @@ def nm_mask(w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(w: Layout, n: int, m: int) -> Launch:
     in_vectors = w.shape[2] == 1 and w.has_vectors(1, m)
-    return by_threads(runtime.kernel("nm.cu", "nm", w.dtype, n, m, in_vectors), w, m, 1)
+    return by_threads(driver.kernel("nm.cu", "nm", w.dtype, n, m, in_vectors), w, m, 1)

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from .. import runtime
-from ..plans import PLANS_KEPT, Launch, Layout, layout
-from ..runtime import Array
-from .teams import by_teams, launch_checked
+from ..runtime import driver
+from ..runtime.driver import Array
+from ..runtime.launches import PLANS_KEPT, Launch, Layout, layout
+from .grids import by_thread_groups, launch_checked
 
 
 def tsenor_mask(
@@ -22,5 +22,5 @@ tsenor_plan = tsenor_mask
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(w: Layout, n: int, m: int, out_dtype: np.dtype, tau: float, iterations: int) -> Launch:
-    kernel = runtime.kernel("tsenor.cu", "tsenor", w.dtype, n, m, out_dtype)
-    return by_teams(kernel, w, m, np.float32(tau), np.int32(iterations))
+    kernel = driver.kernel("tsenor.cu", "tsenor", w.dtype, n, m, out_dtype)
+    return by_thread_groups(kernel, w, m, np.float32(tau), np.int32(iterations))

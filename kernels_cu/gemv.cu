@@ -1,4 +1,4 @@
-// y = x W^T, or x W, for a packed W and a few vectors. Reading W is all that takes time, so each thread
+// y = x W^T, or x W, for a packed W and a small batch. Reading W is all that takes time, so each thread
 // decodes its share to dense registers and multiplies those.
 //
 // A warp takes 32 outputs, 16 terms at a time. Each quad of lanes has RUN outputs, and each member of the
@@ -75,7 +75,7 @@ public:
 // sum is split, along blockIdx.y, each part goes to its own contiguous copy of y in `partials`.
 template <class T, class X, class Word, bool TRANSPOSED, int VECTORS, int OUTPUTS, int DEPTH>
 __global__ void __launch_bounds__(OUTPUTS, 4)
-few_vectors(const X* x, Strided x_view, const T* values, Strided values_view, const u8* bitmap, Strided bitmap_view,
+gemv(const X* x, Strided x_view, const T* values, Strided values_view, const u8* bitmap, Strided bitmap_view,
             X* y, Strided y_view, Accumulator<X>* partials, Pattern pattern, Widened widened, int steps) {
     using S = Stage<T, X, Word, TRANSPOSED ? DEPTH : OUTPUTS, TRANSPOSED ? OUTPUTS : DEPTH, VECTORS, DEPTH>;
     using Sums = Choose<sizeof(X) == 2, FragmentSums<X, VECTORS>, MemberSums<X, VECTORS>>;

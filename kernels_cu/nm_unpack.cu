@@ -24,8 +24,8 @@ __device__ __forceinline__ void store_run(To* target, const From (&run)[8], cons
 // a few rows. Bits beyond a group's n-th are ignored, so no slot outside the group is read.
 template <class From, class To>
 __global__ void __launch_bounds__(Stripe::THREADS)
-unpack(const From* __restrict__ values, Strided values_view, const u8* __restrict__ bitmap, Strided bitmap_view,
-       To* __restrict__ dense, Strided dense_view, Pattern pattern, i64 first_column) {
+nm_unpack(const From* __restrict__ values, Strided values_view, const u8* __restrict__ bitmap, Strided bitmap_view,
+          To* __restrict__ dense, Strided dense_view, Pattern pattern, i64 first_column) {
     const Stripe stripe(dense_view.rows, ceil_div(dense_view.columns, 8), HEIGHT);
     const i64 first = first_column + stripe.place * 8, group = first / pattern.m;
     const int earlier = first - group * pattern.m;  // columns of the first group that lie in earlier bytes

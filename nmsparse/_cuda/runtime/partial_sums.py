@@ -6,22 +6,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._core.arrays import Routine, accumulator
-from . import runtime
-from .plans import PLANS_KEPT, RESIDENT_THREADS, Launch, Layout, layout, strided
-from .runtime import Array, ceil_div
+from ..._core.arrays import Routine, accumulator
+from . import driver
+from .driver import Array, ceil_div
+from .launches import PLANS_KEPT, RESIDENT_THREADS, Launch, Layout, layout, strided
 
 # Sums are split to fill this card, an H100. It is a constant so that their order does not depend on the
 # number of multiprocessors.
-CARD = runtime.Limits(multiprocessors=132, shared_per_block=227 << 10, shared_per_multiprocessor=228 << 10)
+CARD = driver.Limits(multiprocessors=132, shared_per_block=227 << 10, shared_per_multiprocessor=228 << 10)
 WAVE_THREADS = CARD.multiprocessors * RESIDENT_THREADS
 THREADS = 256
-TEAM = 8
+GROUP_SIZE = 8
 
 
 def empty(count: int, total: Array) -> Array:
     """Allocate ``count`` parts of a sum."""
-    return runtime.empty((count, *total.shape), accumulator(total.dtype))
+    return driver.empty((count, *total.shape), accumulator(total.dtype))
 
 
 def add_up(partials: Array, total: Array, carried: Array | None = None, last: bool = True) -> Array | None:
@@ -29,7 +29,7 @@ def add_up(partials: Array, total: Array, carried: Array | None = None, last: bo
 
     That is a matrix with any strides, or any contiguous array.
     """
-    carry = None if last else runtime.empty(total.shape, partials.dtype)
+    carry = None if last else driver.empty(total.shape, partials.dtype)
     _plan(layout(total), partials.shape[0]).launch(total if last else None, partials, carried, carry)
     return carry
 
@@ -43,9 +43,9 @@ def plan_in_parts(count: int, total: Layout, plan: Callable[[Layout], Routine]) 
     fill, add = plan(partials), _plan(total, count).routine(total, partials, None, None)
 
     def routine(*addresses: int) -> None:
-        room = runtime.empty(partials.shape, partials.dtype)
-        fill(*addresses, runtime.address(room))
-        add(addresses[-1], runtime.address(room))
+        room = driver.empty(partials.shape, partials.dtype)
+        fill(*addresses, driver.address(room))
+        add(addresses[-1], driver.address(room))
 
     return routine
 
@@ -55,6 +55,8 @@ def _plan(total: Layout, count: int) -> Launch:
     size = math.prod(total.shape)
     if len(total.shape) != 2:
         total = total._replace(shape=(1, size), strides=(0, total.dtype.itemsize))
-    team = TEAM if size < WAVE_THREADS and count > TEAM else 1
-    kernel = runtime.kernel("partial_sums.cu", "add_partials", total.dtype, THREADS, team)
-    return Launch(kernel, ceil_div(size, THREADS // team), THREADS, 0, (strided(total),), (np.int32(count),))
+    group_size = GROUP_SIZE if size < WAVE_THREADS and count > GROUP_SIZE else 1
+    kernel = driver.kernel("partial_sums.cu", "add_partials", total.dtype, THREADS, group_size)
+    return Launch(
+        kernel, ceil_div(size, THREADS // group_size), THREADS, 0, (strided(total),), (np.int32(count),)
+    )

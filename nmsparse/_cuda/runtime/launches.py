@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import Routine, on_views
-from .._core.arrays.layouts import VECTOR_BYTES, Layout
-from . import runtime
-from .runtime import WARP, Array, ceil_div
+from ..._core.arrays import Routine, on_views
+from ..._core.arrays.layouts import VECTOR_BYTES, Layout
+from . import driver
+from .driver import WARP, Array, ceil_div
 
 PLANS_KEPT = 4096  # by each launcher
 RESIDENT_THREADS = 512  # of a multiprocessor, at 128 registers each
@@ -21,18 +21,18 @@ _STRIDED = np.dtype([("sizes", "i8", 2), ("strides", "i8", 2), ("vectorized", "i
 def layout(array: Array) -> Layout:
     # Every call comes here for each array, and a named tuple's own constructor takes twice as long.
     return tuple.__new__(
-        Layout, (array.dtype, array.shape, array.strides, runtime.address(array) % VECTOR_BYTES)
+        Layout, (array.dtype, array.shape, array.strides, driver.address(array) % VECTOR_BYTES)
     )
 
 
 def run(plan: Callable[..., Routine], *arrays: Array) -> None:
     """Plan for the layouts of some arrays, and run on them."""
-    plan(*map(layout, arrays))(*map(runtime.address, arrays))
+    plan(*map(layout, arrays))(*map(driver.address, arrays))
 
 
 def on_arrays(work: Callable[..., Any], *layouts: Layout | None) -> Routine:
     """Return a routine for work that slices, transposes or copies its arrays."""
-    return on_views(lambda layout, address: runtime.view(layout, address), layouts, work)
+    return on_views(lambda layout, address: driver.view(layout, address), layouts, work)
 
 
 def strided(matrix: Layout, vectorized: bool = False) -> np.void:
@@ -47,7 +47,7 @@ def even_slices(count: int, most: int, multiple: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def wave(limits: runtime.Limits, threads: int, shared: int) -> int:
+def wave(limits: driver.Limits, threads: int, shared: int) -> int:
     """Return how many blocks, with that many threads and bytes of shared memory, a card runs at once."""
     by_memory = limits.shared_per_multiprocessor // (shared + RESERVED_SHARED)
     return limits.multiprocessors * max(min(RESIDENT_THREADS // max(threads, 2 * WARP), by_memory), 1)
@@ -66,7 +66,7 @@ def best_splits(work: int, blocks: int, per_wave: int, start_cost: int) -> int:
 class Launch(NamedTuple):
     """A launch without its arrays, for a kernel that takes (pointer, view) pairs and then the rest."""
 
-    kernel: runtime.Kernel
+    kernel: driver.Kernel
     grid: int | tuple[int, int]
     threads: int
     shared: int
@@ -75,14 +75,12 @@ class Launch(NamedTuple):
 
     def launch(self, *arrays: Array | None) -> None:
         """Arrays beyond the views are passed alone, before the scalars."""
-        runtime.launch(self.kernel, self.grid, self.threads, self._arguments(arrays), self.shared)
+        driver.launch(self.kernel, self.grid, self.threads, self._arguments(arrays), self.shared)
 
     def routine(self, *layouts: Layout | None) -> Routine:
         """Like ``launch``, for the addresses of the arrays that are not None."""
-        prepared = runtime.prepare(
-            self.kernel, self.grid, self.threads, self._arguments(layouts), self.shared
-        )
-        return lambda *addresses: runtime.repeat(prepared, addresses)
+        prepared = driver.prepare(self.kernel, self.grid, self.threads, self._arguments(layouts), self.shared)
+        return lambda *addresses: driver.repeat(prepared, addresses)
 
     def _arguments(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         paired = len(self.views)

@@ -17,8 +17,8 @@ __device__ __forceinline__ int select_bit(u64 bits, int rank, int m) {
 // A thread fills one slot in a few rows, with zero if the slot is unused.
 template <class From, class To>
 __global__ void __launch_bounds__(Stripe::THREADS)
-pack(const From* __restrict__ dense, Strided dense_view, const u8* __restrict__ bitmap, Strided bitmap_view,
-     To* __restrict__ values, Strided values_view, Pattern pattern) {
+nm_pack(const From* __restrict__ dense, Strided dense_view, const u8* __restrict__ bitmap, Strided bitmap_view,
+        To* __restrict__ values, Strided values_view, Pattern pattern) {
     const Stripe stripe(values_view.rows, values_view.columns);
     const i64 group = stripe.place / pattern.n, first = group * pattern.m;
     const int rank = stripe.place - group * pattern.n;

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from ..runtime import ceil_div
+from ..._core.scheme import Scheme
+from ..runtime.driver import ceil_div
 
 STRIPE_THREADS, STRIPE_HEIGHT = 256, 8
 
 _PATTERN = np.dtype([("columns", "i8"), ("n", "i4"), ("m", "i4")])
 
 
-def pattern(columns: int, n: int, m: int) -> np.void:
+def pattern(columns: int, scheme: Scheme) -> np.void:
     """Return the kernels' ``Pattern``."""
-    return np.void((columns, n, m), _PATTERN)
+    return np.void((columns, scheme.n, scheme.m), _PATTERN)
 
 
 def stripes(rows: int, across: int, height: int = STRIPE_HEIGHT) -> tuple[int, int]:

@@ -1,26 +1,26 @@
-"""Products with a packed matrix: by our kernel for a few vectors, and otherwise by dense panels of it."""
+"""Products with a packed matrix: by our GEMV for a small batch, and otherwise by GEMMs on dense panels."""
 
 from collections.abc import Iterator
 
 from ..._core.arrays import Layout, Routine
 from ..._core.packed_operand import Packed
-from .. import cublas, runtime
 from ..ks import ks_forward, ks_tiling
-from ..plans import even_slices, on_arrays
-from ..runtime import Array, ceil_div
-from . import few_vectors
-from .pack import collect
-from .unpack import nm_unpack, unpack_columns
+from ..runtime import cublas, driver
+from ..runtime.driver import Array, ceil_div
+from ..runtime.launches import even_slices, on_arrays
+from . import gemv
+from .nm_pack import collect
+from .nm_unpack import nm_unpack, unpack_columns
 
-MAX_FEW_VECTORS = 64
+MAX_GEMV_BATCH = 64
 PANEL_BYTES = 32 << 20
 PANEL_MULTIPLE = 128  # rows or columns, which fill cuBLAS's tiles
 
 
 def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """Plan to overwrite y with x·Wᵀ, or with x·W if ``transposed``."""
-    if x.shape[0] <= MAX_FEW_VECTORS:
-        return few_vectors.plan(x, packed, y, transposed)
+    if x.shape[0] <= MAX_GEMV_BATCH:
+        return gemv.plan(x, packed, y, transposed)
 
     def by_panels(x: Array, values: Array, bitmap: Array, y: Array) -> None:
         _by_panels(x, packed._replace(values=values, bitmap=bitmap), y, transposed)
@@ -63,7 +63,7 @@ def _row_panels(packed: Packed, like: Array) -> Iterator[tuple[slice, Array]]:
     """Yield ranges of rows, each with room for them. It is the same memory, padded to whole bytes of bits."""
     width = 8 * packed.bitmap.shape[1]
     cuts = _cut(packed.values.shape[0], width * like.itemsize)
-    room = runtime.empty((cuts[0].stop, width), like.dtype)
+    room = driver.empty((cuts[0].stop, width), like.dtype)
     return ((rows, room[: rows.stop - rows.start]) for rows in cuts)
 
 
@@ -71,7 +71,7 @@ def _column_panels(packed: Packed, like: Array) -> Iterator[tuple[slice, Array]]
     """Like ``_row_panels``, for ranges of columns that start at a byte of the bitmap."""
     height = packed.values.shape[0]
     cuts = _cut(packed.columns, height * like.itemsize, least=8)
-    room = runtime.empty((height, ceil_div(cuts[0].stop, 8) * 8), like.dtype)
+    room = driver.empty((height, ceil_div(cuts[0].stop, 8) * 8), like.dtype)
     return ((columns, room[:, : ceil_div(columns.stop - columns.start, 8) * 8]) for columns in cuts)
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.arrays import accumulator
-from . import runtime
-from .plans import PLANS_KEPT, Layout, layout
-from .runtime import Array
+from ..._core.arrays import accumulator
+from . import driver
+from .driver import Array
+from .launches import PLANS_KEPT, Layout, layout
 
 MAX_INT = 2**31 - 1
 DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # a cublasMath_t in cublas_api.h, which CuPy's binding lacks
@@ -45,10 +45,10 @@ def try_multiply(a: Array, b: Array, out: Array) -> bool:
     Return False if cuBLAS cannot take their strides, or if CuPy refuses to call it now.
     """
     gemm = _plan(layout(a), layout(b), layout(out))
-    if gemm is None or runtime.is_capturing():
+    if gemm is None or driver.is_capturing():
         return False
-    blas, handle = runtime.cublas()
-    left, right, result = map(runtime.address, (b, a, out) if gemm.swapped else (a, b, out))
+    blas, handle = driver.cublas()
+    left, right, result = map(driver.address, (b, a, out) if gemm.swapped else (a, b, out))
     zero = gemm.zero_and_one.ctypes.data
     one = zero + gemm.zero_and_one.itemsize
     mode = blas.getMathMode(handle)  # The handle is CuPy's.

@@ -1,6 +1,6 @@
 """Compile and launch CUDA kernels, and allocate device memory.
 
-This is the only module of the back end that touches CuPy. Launchers call it as ``runtime.launch(...)``
+This is the only module of the back end that touches CuPy. Launchers call it as ``driver.launch(...)``
 and otherwise use only the shape, strides, dtype and views of their arrays, which lets the test emulator
 run them on NumPy arrays. Everything happens on the current device and stream, and only ``read`` waits.
 """
@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._core.arrays import Layout, view_at
+from ..._core.arrays import Layout, view_at
 
 Array: TypeAlias = Any  # cupy.ndarray
 

@@ -1,4 +1,4 @@
-"""The launcher of few_vectors.cu, and the host side of packed_stage.cuh."""
+"""The launcher of gemv.cu, and the host side of packed_stage.cuh."""
 
 import functools
 
@@ -6,16 +6,16 @@ import numpy as np
 
 from ..._core.arrays import Routine
 from ..._core.packed_operand import Packed
-from .. import partial_sums, runtime
-from ..plans import VECTOR_BYTES, Launch, Layout, strided, wave
-from ..runtime import ceil_div
-from .operands import pattern
+from ..runtime import driver, partial_sums
+from ..runtime.driver import ceil_div
+from ..runtime.launches import VECTOR_BYTES, Launch, Layout, strided, wave
+from .arguments import pattern
 
 RUN = 4
 STAGES = 2
 # By the size of a value: a block's outputs, and the terms that it adds in a step.
 SIDES = {2: (128, 128), 4: (128, 64), 8: (64, 64)}
-# By the size of an entry of x: the vectors that a block takes, if they are very few and otherwise.
+# By the size of an entry of x: the vectors that a block takes, for the smallest batches and for the others.
 VECTORS = {2: (16, 32), 4: (2, 8), 8: (2, 8)}
 MIN_STEPS = 2  # of a split; with one, no copy overlaps the arithmetic
 
@@ -30,7 +30,8 @@ def plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
 
 
 def _plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> tuple[Launch, int]:
-    values, bitmap, columns, (n, m, _) = packed
+    values, bitmap, columns, scheme = packed
+    n, m = scheme.n, scheme.m
     size, x_size, batch = values.dtype.itemsize, x.dtype.itemsize, x.shape[0]
     outputs, depth = SIDES[size]
     fewest, most = VECTORS[x_size]
@@ -63,7 +64,7 @@ def _plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> tuple[Launc
         strided(bitmap, as_it_lies and bitmap.has_vectors(1, word.itemsize)),
         strided(y),
     )
-    scalars = pattern(columns, n, m), np.void((shift, pitch), _WIDENED), np.int32(steps)
+    scalars = pattern(columns, scheme), np.void((shift, pitch), _WIDENED), np.int32(steps)
     types = values.dtype, x.dtype, word
-    kernel = runtime.kernel("few_vectors.cu", "few_vectors", *types, transposed, vectors, outputs, depth)
+    kernel = driver.kernel("gemv.cu", "gemv", *types, transposed, vectors, outputs, depth)
     return Launch(kernel, (blocks, splits), outputs, shared, views, scalars), splits

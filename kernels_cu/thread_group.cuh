@@ -1,11 +1,11 @@
-// What the block solvers share. A team of threads solves one M×M block on chip: its member k owns row k and
-// column k. Control flow around a team's operations must be the same in the whole warp.
+// What the block solvers share. A group of threads solves one M×M block on chip: its member k owns row k and
+// column k. Control flow around a group's operations must be the same in the whole warp.
 #include "bits.cuh"
 #include "matrices.cuh"
 #include "networks.cuh"
 
 template <int M> constexpr int WIDTH = M <= 4 ? 4 : M <= 8 ? 8 : M <= 16 ? 16 : M <= 32 ? 32 : 64;
-// A team wider than a warp is a whole thread block, so that it can use the block's barrier.
+// A group wider than a warp is a whole thread block, so that it can use the block's barrier.
 template <int M> constexpr int THREADS = M <= WARP ? 128 : 64;
 // Left to itself, the compiler spills a few registers to fit more blocks than the solvers need.
 template <int M> constexpr int MIN_BLOCKS = M <= 16 ? 5 : 2;
@@ -13,10 +13,10 @@ template <int M> constexpr int MIN_BLOCKS = M <= 16 ? 5 : 2;
 // One row for each thread. With an odd pitch, a warp reads its rows or its columns without bank conflicts.
 template <class Value, int M> using Squares = Value[THREADS<M>][WIDTH<M> + 1];
 template <class Value, int M> using Square = Value (*)[WIDTH<M> + 1];
-// One value for each thread, which its team reads 16 bytes at a time.
+// One value for each thread, which its group reads 16 bytes at a time.
 template <class Value, int M> struct alignas(16) Lines { Value at[THREADS<M>]; };
 
-template <int M> struct Team {
+template <int M> struct ThreadGroup {
     static constexpr bool TWO_WARPS = WIDTH<M> > WARP;
     const int member = threadIdx.x % WIDTH<M>;
     const int first = threadIdx.x - member;  // its first thread, and its first row in Squares and Lines
@@ -31,7 +31,7 @@ template <int M> struct Team {
         else __syncwarp();
     }
 
-    // Whether the condition holds in any team that runs in step with this one.
+    // Whether the condition holds in any group that runs in step with this one.
     __device__ __forceinline__ bool any_in_step(bool condition) const {
         if constexpr (TWO_WARPS) return __syncthreads_or(condition);
         else return __any_sync(FULL_WARP, condition);
@@ -70,7 +70,7 @@ template <int M> struct Team {
     // The first real member with the largest value.
     __device__ __forceinline__ int best_member(int value) const { return lowest_bit(ballot(value == largest(value))); }
 
-    // The value in member `source`, which the whole team agrees on.
+    // The value in member `source`, which the whole group agrees on.
     template <class Value> __device__ __forceinline__ Value from_member(Value value, int source) const {
         if constexpr (TWO_WARPS) {
             const Value near = __shfl_sync(FULL_WARP, value, source % WARP);
@@ -127,11 +127,11 @@ __device__ __forceinline__ void load_keys(Key<T> (&keys)[M], const T* w, const M
 // The magnitudes of the member's column, with the block scaled to a maximum of `ceiling`.
 template <class T, int M>
 __device__ __forceinline__ void load_scores(float (&scores)[M], const T* w, const Matrices& shape, const Patch& block,
-                                            const Team<M>& team, float ceiling, u64* first_bad) {
+                                            const ThreadGroup<M>& group, float ceiling, u64* first_bad) {
     Key<T> keys[M];
-    load_keys(keys, w, shape, block, team.member);
-    const auto index_of = [&](int i) { return block.target + i * shape.columns + team.member; };
-    const float top = magnitudes_of<T>(scores, keys, team.largest(drop_non_finite<T>(keys, first_bad, index_of)));
+    load_keys(keys, w, shape, block, group.member);
+    const auto index_of = [&](int i) { return block.target + i * shape.columns + group.member; };
+    const float top = magnitudes_of<T>(scores, keys, group.largest(drop_non_finite<T>(keys, first_bad, index_of)));
     const float scale = top > 0 ? __fdividef(ceiling, top) : 0;
 #pragma unroll
     for (int i = 0; i < M; ++i) scores[i] *= scale;
