@@ -1,7 +1,8 @@
 """The host's share of a CUDA mask or product, in units of ``nn.Linear(64, 64)`` on one row on the CPU.
 
 On a GPU the calls are real, and nothing waits for them. Without one, the arrays are still CuPy's, and what
-would reach the driver returns at once; CuPy's packing of a kernel's arguments is part of that.
+would reach the driver returns at once. A launch ends when CuPy has packed its arguments, by an exception
+whose cost is counted too.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from tests.benchmarks import calls
 from tests.cuda import driverless
 
 ROOM_BYTES = 1 << 20
+NO_FUNCTION, REFUSED = cupy.cuda.Function.__new__(cupy.cuda.Function), ...
 
 
 @contextlib.contextmanager
@@ -27,13 +29,17 @@ def no_driver():
     repeat = driver.repeat
     with pytest.MonkeyPatch.context() as patch, cupy.cuda.using_allocator(lambda size: room):
         driverless.install(patch)
-        patch.setattr(driver, "_load", lambda kernel, device: do_nothing)
+        patch.setattr(driver, "_load", lambda kernel, device: pack_arguments)
         patch.setattr(driver, "repeat", repeat)
         yield
 
 
-def do_nothing(*args, shared_mem):
-    pass
+def pack_arguments(grid, block, args, *, shared_mem):
+    """CuPy's own launch, up to one more argument, which it refuses just before it would call the driver."""
+    try:
+        NO_FUNCTION(grid, block, (*args, REFUSED), shared_mem, driverless.STREAM)
+    except TypeError as error:
+        assert "ellipsis" in str(error)  # noqa: PT017 (no earlier argument was refused)
 
 
 def table(bench, to_cupy, name):

@@ -72,9 +72,7 @@ def install(monkeypatch):
 
 def _emulated(kernel, device):
     def on_host(arg):
-        if isinstance(arg, np.ndarray):
-            return arg[()]  # a struct
-        return None if arg is driver._NULL else arg if isinstance(arg, np.generic) else DEVICE.get(arg)
+        return arg if arg is None or isinstance(arg, np.generic) else DEVICE.get(arg)
 
     def function(grid, block, args, *, shared_mem):
         host_runtime.launch(kernel, grid, *block, list(map(on_host, args)), shared_mem)

@@ -1,5 +1,6 @@
 """The CuPy side of the CUDA runtime layer, with stand-ins only where CuPy would need a driver."""
 
+import ctypes
 import functools
 import re
 import types
@@ -8,12 +9,14 @@ from pathlib import Path
 import cupy
 import numpy as np
 import pytest
+from cupy._core._scalar import CScalar
 from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import compiler
 from packaging.version import Version
 
 from nmsparse._core import arrays
 from nmsparse._cuda.runtime import driver
+from tests.cuda import test_packed_compiled
 from tests.kronecker.ks_cases import BF16, case
 
 
@@ -63,8 +66,8 @@ def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
     (function,) = functions
     grid, block, (null, struct, number), shared = function.launched
     assert (grid, block, shared) == ((7,), (256,), 512)
-    assert (null.dtype, null, number.dtype, number) == (np.uint64, 0, np.int32, 3)
-    assert (type(struct), struct.size, struct.tobytes()) == (np.ndarray, 1, view.tobytes())
+    assert (null, number.dtype, number) == (None, np.int32, 3)
+    assert (type(struct), struct.tobytes()) == (np.void, view.tobytes())
     assert function.max_dynamic_shared_size_bytes == 99_000
 
     room = arrays.Layout.contiguous((4,), BF16)
@@ -73,7 +76,19 @@ def test_a_kernel_is_compiled_once_and_launched_with_plain_values(functions):
         driver.repeat(prepared, addresses)
         *shape, (first, struct, null, second, number), shared = function.launched
         assert (shape, shared, struct.tobytes(), number) == ([(7,), (256,)], 512, view.tobytes(), 3)
-        assert [(p.dtype, p) for p in (first, second, null)] == [(np.uint64, at) for at in (*addresses, 0)]
+        assert [(p.dtype, p) for p in (first, second)] == [(np.uint64, at) for at in addresses]
+        assert (type(struct), null) == (np.void, None)
+
+
+def test_cupy_passes_a_copy_of_each_structs_bytes():
+    packed = test_packed_compiled.product_launches(test_packed_compiled.matrix(BF16), 1)
+    launches = [*packed, *case((2, 64, 64, 1), BF16, 10).launches()]
+    structs = [arg.copy() for launch in launches for arg in launch.args if type(arg) is np.void]
+    assert {struct.nbytes for struct in structs} == {8, 16, 20, 40, 64}
+    for struct in structs:
+        argument, wanted = CScalar(struct), struct.tobytes()
+        struct[0] += 1
+        assert ctypes.string_at(argument.ptr, struct.nbytes) == wanted != struct.tobytes()
 
 
 def test_each_device_loads_its_own_kernel(functions, monkeypatch):

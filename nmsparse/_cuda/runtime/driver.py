@@ -40,7 +40,6 @@ CPP_TYPES = {
     np.dtype(np.float64): "double",
 }
 
-_NULL = np.uint64(0)
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
@@ -60,14 +59,13 @@ class Limits(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """A launch that lacks only addresses, at the ``places`` in ``values`` where ``args`` has layouts."""
+    """A launch that lacks only addresses, at the ``places`` where ``args`` has layouts."""
 
     kernel: Kernel
     grid: tuple[int, ...]
     threads: int
     shared: int
     args: Sequence[Any]
-    values: list[Any]
     places: list[int]
 
 
@@ -112,9 +110,10 @@ def launch(
     """Launch ``grid`` blocks of ``threads`` threads with ``shared`` bytes of dynamic shared memory.
 
     CUDA checks no argument. A pointer is an array or None; anything else is a NumPy scalar of exactly
-    the parameter's type, structured for a struct.
+    the parameter's type. A struct is an ``np.void``: CuPy copies its bytes, so plans can share one, and
+    takes a fifth of the time that it needs for an array of one element.
     """
-    load(kernel)(_as_tuple(grid), (threads,), tuple(_values(args)), shared_mem=shared)
+    load(kernel)(_as_tuple(grid), (threads,), tuple(args), shared_mem=shared)
 
 
 def prepare(
@@ -122,13 +121,13 @@ def prepare(
 ) -> Prepared:
     """Do the work of :func:`launch` that is the same each time. ``args`` has a layout for each array."""
     places = [place for place, arg in enumerate(args) if type(arg) is Layout]
-    return Prepared(kernel, _as_tuple(grid), threads, shared, args, _values(args), places)
+    return Prepared(kernel, _as_tuple(grid), threads, shared, args, places)
 
 
 def repeat(prepared: Prepared, addresses: Sequence[int]) -> None:
     """Launch on the arrays at these addresses, one for each layout."""
-    kernel, grid, threads, shared, _, values, places = prepared
-    values = values.copy()
+    kernel, grid, threads, shared, args, places = prepared
+    values = list(args)
     for k, place in enumerate(places):
         values[place] = np.uint64(addresses[k])
     load(kernel)(grid, (threads,), tuple(values), shared_mem=shared)
@@ -193,11 +192,6 @@ def view(layout: Layout, address: int) -> Array:
 def ceil_div(count: int, size: int) -> int:
     """Return how many pieces of ``size`` cover ``count``."""
     return -(-count // size)
-
-
-def _values(args: Sequence[Any]) -> list[Any]:
-    # CuPy takes a struct as an array of one element, and not every version turns None into a null pointer.
-    return [np.asarray(arg) if type(arg) is np.void else _NULL if arg is None else arg for arg in args]
 
 
 def _as_tuple(grid: int | tuple[int, ...]) -> tuple[int, ...]:
