@@ -15,6 +15,7 @@ from cupy.cuda import compiler
 from packaging.version import Version
 
 from nmsparse._core import arrays
+from nmsparse._core.arrays.cuda import use_allocator
 from nmsparse._cuda.runtime import driver
 from tests.cuda import test_packed_compiled
 from tests.kronecker.ks_cases import BF16, case
@@ -104,6 +105,16 @@ def test_a_card_before_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(Card, "compute_capability", "75")
     with pytest.raises(RuntimeError, match=r"capability 7\.5.*needs 8\.0"):
         driver.limits()
+
+
+@pytest.mark.parametrize("memory", [cupy.cuda.memory, None], ids=["private", "public"])
+def test_the_allocator_is_set_with_or_without_cupys_private_names(memory):
+    cuda = types.SimpleNamespace(memory=memory, using_allocator=cupy.cuda.using_allocator)
+    former = cupy.cuda.get_allocator()
+    restore = use_allocator(types.SimpleNamespace(cuda=cuda), bytearray)
+    inside = cupy.cuda.get_allocator()
+    restore()
+    assert (inside, cupy.cuda.get_allocator()) == (bytearray, former)
 
 
 def test_the_oldest_cupy_allowed_keeps_templates_in_its_disk_cache():

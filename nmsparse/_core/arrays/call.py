@@ -142,13 +142,14 @@ class CudaCall(Call):
         self._stream = cuda.OnStream(self.xp, self.device, handle, CUPY in self._frameworks)
         self._stream.__enter__()
         if handle is not None:
-            self._outer_allocator = cuda.swap_allocator(self.xp, cuda.pytorch_allocator(self.xp, self.device))
+            allocator = cuda.pytorch_allocator(self.xp, self.device)
+            self._restore_allocator = cuda.use_allocator(self.xp, allocator)
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
             if TORCH in self._frameworks:
-                cuda.swap_allocator(self.xp, self._outer_allocator)
+                self._restore_allocator()
             if not self._frameworks <= _ON_KNOWN_STREAMS:
                 self.xp.cuda.get_current_stream().synchronize()
         finally:

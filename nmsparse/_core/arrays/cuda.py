@@ -1,5 +1,6 @@
 """Finding CuPy, and making the caller's device, stream and allocator its own for the length of a call."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -105,12 +106,20 @@ def pytorch_allocator(cupy: ModuleType, device: int) -> Callable[[int], Any]:
     return lambda size: pytorch_memory(cupy, device, (size,), np.uint8)
 
 
-def swap_allocator(cupy: ModuleType, allocator: Any) -> Any:
-    """Set this thread's allocator, and return the former. ``using_allocator`` takes far longer."""
+def use_allocator(cupy: ModuleType, allocator: Any) -> Callable[[], None]:
+    """Set this thread's allocator, and return a function that restores the former one.
+
+    This is the package's only use of CuPy's private names, and has passed on CuPy 14.2. They only save time.
+    """
     memory = cupy.cuda.memory
-    former = memory._get_thread_local_allocator()
-    memory._set_thread_local_allocator(allocator)
-    return former
+    try:
+        former, set_allocator = memory._get_thread_local_allocator(), memory._set_thread_local_allocator
+    except AttributeError:
+        stack = contextlib.ExitStack()
+        stack.enter_context(cupy.cuda.using_allocator(allocator))
+        return stack.close
+    set_allocator(allocator)
+    return functools.partial(set_allocator, former)
 
 
 @functools.cache
