@@ -76,3 +76,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[Path(target or page).name], re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_links_to_every_page():
+    assert set(re.findall(r"\]\(docs/(\w+\.md)\)", PAGES["README.md"])) == set(PAGES) - {"README.md"}
