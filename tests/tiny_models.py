@@ -60,11 +60,16 @@ def calibration_windows(
 ):
     """Those that a Llama with a long context would get."""
     from nmsparse._calibration.data.corpus import Corpus
-    from nmsparse._calibration.store import Store
+    from nmsparse._calibration.options import Options
+    from nmsparse._calibration.snapshots import Snapshots
 
     with torch.device("meta"):
         model = model_class(transformers.LlamaConfig(num_hidden_layers=0, num_attention_heads=1, **settings))
-    return Corpus(model, tokenizer, text, count, length, False, 0).windows(None, Store(), None).calibration
+    return (
+        Corpus(model, tokenizer, text, Options(count, length, False, 0))
+        .windows(None, Snapshots(), None)
+        .calibration
+    )
 
 
 def save_model(folder, model, chat=False, **options):

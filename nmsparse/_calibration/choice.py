@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import nn
 
-from .._core.selection import NameFilter
-from .fit.pruner import PrunedWeight, Pruner, shortfall
+from .._core.name_filter import NameFilter
+from .fit.layerwise import Result, shortfall
 from .trace.weights import Weight
 
 _NAMES_SHOWN = 6
@@ -24,7 +24,7 @@ class Errors(dict[str, float]):
         self.left_dense: dict[str, str] = {}
         self.by_magnitude: dict[str, str] = {}
 
-    def record(self, name: str, result: PrunedWeight) -> None:
+    def record(self, name: str, result: Result) -> None:
         self[name] = result.error
         if result.by_magnitude.any():
             self.by_magnitude[name] = shortfall(result.by_magnitude)
@@ -42,7 +42,6 @@ def choose(
     model: nn.Module,
     weights: Mapping[str, Weight],
     places: Mapping[str, str],
-    pruner: Pruner,
     include: Sequence[str],
     exclude: Sequence[str],
     why_unfit: Callable[[str], str],
@@ -58,7 +57,7 @@ def choose(
             errors.left_dense[name] = reason
         elif name not in weights:
             unexpected[name] = why_unfit(name)
-        elif obstacle := weights[name].obstacle(pruner.m, pruner.transposable):
+        elif obstacle := weights[name].obstacle():
             unexpected[name] = obstacle
         else:
             chosen[name] = weights[name]

@@ -17,7 +17,7 @@ _LARGE_PROCESS = 2 << 30  # a smaller one would lose more to page faults than it
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """Some `work` cannot do with fewer than `floor` more bytes on the device."""
 
     work: str

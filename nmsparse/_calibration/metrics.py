@@ -1,25 +1,50 @@
 """What pruning has cost: perplexity, the divergence from the dense model, and what the model then writes."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..torch._overrides import holding
+from .._hf.models import generate, is_causal
+from ..torch._state import override_tensors
+from .data.corpus import Windows
 from .data.prompts import chat_prompt
 from .data.windows import window_length
-from .memory import Need, spare_memory, wide_bytes
-from .trace.runner import Refusal, Runner
+from .memory import MemoryNeed, spare_memory, wide_bytes
+from .trace.runner import Refusal, Runner, require_known_tokens
 
 _QUESTION = "What is the capital of France?"
 _PROMPT_TOKENS, _CONTINUATION_TOKENS = 16, 16
 
 
+def compare(
+    dense: Runner, pruned: Runner, tokenizer: Any, windows: Windows, on_step: Callable[[int, int], None]
+) -> dict[str, Any]:
+    """The report's `divergence` and, for a causal model, its `continuation`."""
+    fields: dict[str, Any] = {"divergence": None}
+    on_step(0, 2)
+    if len(held_out := windows.held_out):
+        moved = {key: finite(value) for key, value in divergence(dense, pruned, held_out).items()}
+        fields["divergence"] = moved | {"windows": len(held_out), "window_length": held_out.shape[1]}
+    on_step(1, 2)
+    if is_causal(dense.model):
+        window = (held_out if len(held_out) else windows.calibration)[0]
+        fields["continuation"] = continuations(dense, pruned, tokenizer, window)
+    on_step(2, 2)
+    return fields
+
+
+def finite(measure: float) -> float | None:
+    """As JSON can hold it."""
+    return measure if math.isfinite(measure) else None
+
+
 def perplexity(runner: Runner, windows: torch.Tensor) -> float:
     """exp of the mean loss of predicting each token of each window but the first."""
     losses = []
-    with Need("perplexity", 0, runner.device, "leave out the evaluation").met(), runner.outside():
+    with MemoryNeed("perplexity", 0, runner.device, "leave out the evaluation").met(), runner.outside():
         for tokens in runner.batches(windows):
             logits = runner.forward(tokens).logits
             if (largest := int(tokens.max())) >= logits.shape[-1]:
@@ -63,22 +88,25 @@ def continuations(dense: Runner, pruned: Runner, tokenizer: Any, window: torch.T
         prompt = tokenizer.decode(tokens, skip_special_tokens=True)
     count = window_length(config, None, len(tokens) + _CONTINUATION_TOKENS) - len(tokens)
     own_ends = getattr(config.get_text_config(), "eos_token_id", None)
-    ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])}
+    ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
     texts = {"prompt": prompt}
     for when, runner in ("before", dense), ("after", pruned):
-        texts[when] = tokenizer.decode(_continue(runner, tokens, count, ends), skip_special_tokens=True)
+        written = _continue(runner, tokens, count, sorted(ends)) if count else []
+        texts[when] = tokenizer.decode(written, skip_special_tokens=True)
     return texts
 
 
-def _continue(runner: Runner, prompt: list[int], count: int, ends: Collection[int | None]) -> list[int]:
+def _continue(runner: Runner, prompt: list[int], count: int, ends: list[int]) -> list[int]:
     """With no cache of keys, so that the model runs just as it has been checked to."""
-    written: list[int] = []
+    tokens = torch.tensor([prompt], device=runner.device)
+    require_known_tokens(tokens, runner.model)
     fits = spare_memory(runner.device, wide_bytes(runner.in_blocks.values())) > 0
-    forward = runner.call if fits else runner.forward
-    with runner.outside(), holding(runner.model, runner.load_blocks() if fits else {}):
-        while len(written) < count and not (written and written[-1] in ends):
-            written.append(int(forward(torch.tensor([prompt + written])).logits[0, -1].argmax()))
-    return written
+    with (
+        runner.outside(),
+        override_tensors(runner.model, runner.load_blocks()) if fits else runner.block_by_block(),
+    ):
+        stops = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
+        return generate(runner.model, tokens, count, use_cache=False, **stops)[0, len(prompt) :].tolist()
 
 
 def _first_output(runner: Runner, tokens: torch.Tensor) -> torch.Tensor:

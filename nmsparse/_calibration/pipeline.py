@@ -1,53 +1,49 @@
-"""What a calibrated job on a Hugging Face model settles before its long work."""
+"""The one driver of calibrated pruning, for a Hugging Face text model in memory or on disk."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from .data.corpus import Corpus
+from ..pruning.pruner import Pruner
+from .data.corpus import Corpus, Windows
 from .data.sampling import sampling_need
-from .fit.blockwise import calibration_need
-from .fit.distillation import distillation_need
-from .fit.pruner import Pruner
+from .fit.blockwise import calibration_need, prune_blocks
+from .fit.distillation import distill, distillation_need
+from .options import DISTILLING, SAMPLING, OnStep, phase, weight_counter
+from .output import Output
 from .trace.replay import Outline, check_replay
-from .trace.runner import Runner, block_of
-from .trace.structure import find_places, find_stacks, is_causal
-from .trace.weights import Weight, find_weights
+from .trace.runner import Runner
+from .trace.weights import Weight
 
 
-class TextWeights:
-    """The `weights` in the blocks that text runs through, and the `places` of experts and routers."""
+def calibrate(
+    runner: Runner,
+    corpus: Corpus,
+    weights: Mapping[str, Weight],
+    pruner: Pruner,
+    output: Output,
+    on_step: OnStep | None,
+) -> Windows:
+    """Prune the `weights` of the runner's dense model into `output`. Returns the windows that it used."""
+    outline = _dry_run(runner, corpus, weights, pruner)
+    windows = corpus.windows(runner, output, phase(on_step, SAMPLING))
 
-    def __init__(self, model: Any, *, convolutions: bool) -> None:
-        self.blocks = [name for stack in find_stacks(model) for name in stack]
-        self.places = find_places(model)
-        self.weights: dict[str, Weight] = {
-            name: weight
-            for name, weight in find_weights(model, self.places).items()
-            if block_of(name, self.blocks) and (convolutions or not weight.is_convolution)
-        }
+    finished = set(output.resume())
+    left = {name: weight for name, weight in weights.items() if name not in finished}
+    groups, on_weight = corpus.in_groups(windows.calibration), weight_counter(on_step, len(weights), finished)
+    for block, results in prune_blocks(runner, outline, groups, left, pruner, output.read_dense, on_weight):
+        output.write(block, results)
+        del results  # before the next block is read
 
-    def why_unfit(self, name: str) -> str:
-        if block_of(name, self.blocks):
-            return "not a linear layer's or an expert's weight, so it cannot be calibrated"
-        return "outside the main blocks, as a vision tower is"
+    if steps := corpus.options.distill:
+        start, on_progress = output.read_pruned(), phase(on_step, DISTILLING)
+        output.write_distilled(distill(runner, start, windows.training, steps, output, on_progress))
+    return windows
 
 
-def require_causal(model: Any, **is_asked: object) -> None:
-    """Refuse the first of these options that is set, unless the model writes text."""
-    if not is_causal(model) and (asked := [option for option, value in is_asked.items() if value]):
-        raise ValueError(
-            f"{asked[0].replace('_', '-')} needs a causal language model, which {type(model).__name__} is not"
-        )
-
-
-def rehearse(
-    runner: Runner, corpus: Corpus, weights: Mapping[str, Weight], pruner: Pruner, steps: int
-) -> Outline:
+def _dry_run(runner: Runner, corpus: Corpus, weights: Mapping[str, Weight], pruner: Pruner) -> Outline:
     """Refuse now what would fail later, for lack of memory or because the replay would be wrong."""
-    need = calibration_need(runner, corpus.calibration_tokens, weights, pruner)
-    if corpus.is_sampled:
+    if corpus.options.self_calibration:
         sampling_need(runner, corpus.length).require()
-    if steps:
+    if corpus.options.distill:
         distillation_need(runner, weights, corpus.length).require()
-    with need.met():
+    with calibration_need(runner, corpus.calibration_tokens, weights, pruner).met():
         return check_replay(runner, corpus.probe())

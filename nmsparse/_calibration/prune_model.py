@@ -1,14 +1,12 @@
 """Pruning a loaded language model. PyTorch and transformers are imported by the call."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .._core.checks import check_pattern
 from .._core.extras import needs_extra
-from ..pruning.layer import Pruned, choose_method
-from .phases import DISTILLING, SAMPLING, OnStep, check_steps, phase, weight_counter
-from .store import Store
+from .._core.scheme import check_scheme
+from ..pruning.pruner import choose_pruner
+from .options import OnStep, Options, check_steps
 
 
 def prune_model(
@@ -55,56 +53,30 @@ def prune_model(
     on_step
         Called as ``on_step(phase, done, total)``.
     """
-    n, m = check_pattern(n, m)
-    method, distill = choose_method(method, solver, "text", is_calibrated=True), check_steps(distill)
+    scheme, pruner = (
+        check_scheme(n, m, transposable),
+        choose_pruner(method, solver, "text", is_calibrated=True),
+    )
+    options = Options(windows, window_length, self_calibration, check_steps(distill), device)
     if not isinstance(text, str) and not (text is None and self_calibration):
         advice = "pass self_calibration=True" if text is None else "join documents with newlines"
         raise TypeError(f"text must be a str, got {type(text).__name__}; {advice}")
     with needs_extra("llm", "prune_model"):
-        from ..torch._overrides import choose_device
         from .choice import choose
         from .data.corpus import Corpus
-        from .fit import distillation
-        from .fit.blockwise import prune_blocks
-        from .fit.pruner import Pruner
-        from .pipeline import TextWeights, rehearse, require_causal
-        from .trace.runner import Runner
+        from .in_place import InPlace
+        from .pipeline import calibrate
+        from .trace.runner import Runner, choose_device
+        from .trace.weights import TextWeights
 
-    pruner, found = Pruner(n, m, method, solver, transposable), TextWeights(model, convolutions=False)
-    require_causal(model, self_calibration=self_calibration, distillation=distill)
+    found = TextWeights(model, scheme, convolutions=False)
     weights, errors = choose(
-        model, found.weights, found.places, pruner, include, exclude, found.why_unfit, blocks_only=True
+        model, found.weights, found.places, include, exclude, found.why_unfit, blocks_only=True
     )
-    corpus = Corpus(model, tokenizer, text, windows, window_length, self_calibration, distill)
+    corpus = Corpus(model, tokenizer, text, options)
     runner = Runner(model, choose_device(device))
-    outline = rehearse(runner, corpus, weights, pruner, distill)
-    tokens = corpus.windows(runner, Store(), phase(on_step, SAMPLING))
-
-    # A weight stays dense for as long as it is aimed at: by the distillation, or by a block that shares it.
-    waiting: dict[str, Pruned] = {}
-    identities = {name: id(tensor) for name, tensor in runner.in_blocks.items()}
-    uses = Counter(identities.values())
-
-    def pruned_already(names: Collection[str]) -> dict[str, Any]:
-        done = {identities[name]: each.weights for name, each in waiting.items()}
-        return {name: done[identities[name]] for name in names if identities[name] in done}
-
-    on_weight = weight_counter(on_step, len(weights))
-    for _, results in prune_blocks(
-        runner, outline, corpus.in_groups(tokens.calibration), weights, pruner, pruned_already, on_weight
-    ):
-        for name, result in results.items():
-            errors.record(name, result)
-            if distill or uses[identities[name]] > 1:
-                waiting[name] = Pruned(result.weights.cpu(), result.mask.cpu())
-            else:
-                model.get_parameter(name).detach().copy_(result.weights)
-    final = {name: each.weights for name, each in waiting.items()}
-    if distill:
-        final = distillation.distill(
-            runner, waiting, tokens.training, distill, Store(), phase(on_step, DISTILLING)
-        )
-    for name, weight in final.items():
-        model.get_parameter(name).detach().copy_(weight)
+    output = InPlace(runner, errors, is_distilled=options.distill > 0)
+    calibrate(runner, corpus, weights, pruner, output, on_step)
+    output.finish()
     errors.warn_of_magnitude()
     return errors

@@ -8,16 +8,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .._core.checks import check_pattern
-from ..pruning.layer import choose_method
-from ..torch._overrides import choose_device, evaluating, named_tensors, widen, widen_all
+from .._core.scheme import check_scheme
+from ..pruning.pruner import choose_pruner
+from ..torch._state import named_tensors, widen, widen_all
 from ..torch.dense import check_model
 from .choice import choose
 from .fit.layerwise import Calibrator
-from .fit.pruner import Pruner
 from .fit.streams import Stream
-from .memory import WIDE, Need, free_memory
-from .phases import OnStep, weight_counter
+from .memory import WIDE, MemoryNeed, free_memory
+from .options import OnStep, weight_counter
+from .trace.modes import evaluating
+from .trace.runner import choose_device
 from .trace.structure import find_places
 from .trace.weights import find_weights
 
@@ -61,16 +62,16 @@ def prune_module(
     ['0.weight', '3.weight']
     """
     check_model(model)
-    n, m = check_pattern(n, m)
-    pruner = Pruner(n, m, choose_method(method, solver, "batches", is_calibrated=True), solver, transposable)
+    scheme, pruner = (
+        check_scheme(n, m, transposable),
+        choose_pruner(method, solver, "batches", is_calibrated=True),
+    )
     chosen_device, tensors, places = choose_device(device), named_tensors(model), find_places(model)
     if absent := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
         raise ValueError(f"{absent[0]} has no values; load the model, and run a lazy one once")
-    found = find_weights(model, places, any_matrix=True)
+    found = find_weights(model, scheme, places, any_matrix=True)
     unfit = "not the weight of a product or a convolution"
-    weights, errors = choose(
-        model, found, places, pruner, include, exclude, lambda _: unfit, blocks_only=False
-    )
+    weights, errors = choose(model, found, places, include, exclude, lambda _: unfit, blocks_only=False)
     held = _hold(batches)
 
     def run(number: int) -> Any:
@@ -79,17 +80,12 @@ def prune_module(
         return (forward or _call)(model, batch)
 
     floor = WIDE * sum(tensors[name].numel() for name in weights)
-    need = Need("calibration", floor, chosen_device, "use smaller batches")
+    need = MemoryNeed("calibration", floor, chosen_device, "use smaller batches")
     with need.met(), evaluating(model, chosen_device):
         dense = widen_all(tensors, chosen_device)
         streams = [Stream(model, dense, run, len(held), chosen_device) for _ in range(2)]
         calibrator = Calibrator(
-            weights,
-            pruner,
-            streams[0],
-            streams[1],
-            tensors.__getitem__,
-            leaves_unreached=True,
+            weights, pruner, streams[0], streams[1], tensors.__getitem__, leaves_unreached=True
         )
         results = calibrator.run(
             model, free_memory(chosen_device) // 2, weight_counter(on_step, len(weights))
@@ -105,7 +101,7 @@ def prune_module(
         )
         for name, result in results.items():
             errors.record(name, result)
-            tensors[name].copy_(result.weights)
+            tensors[name].copy_(result.pruned.to_dense())
     errors.warn_of_magnitude()
     return errors
 

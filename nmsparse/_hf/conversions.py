@@ -9,7 +9,7 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..torch._overrides import State
+from ..torch._state import State
 from .renaming import targets
 
 # These move whole matrices, so a pattern holds on both sides of them.
@@ -23,7 +23,7 @@ _KEEP_PATTERNS = (
 _SCATTERED_AT_ONCE = 1 << 22
 
 
-class Recipe(NamedTuple):
+class Conversion(NamedTuple):
     """Makes one or more of a model's tensors: from one stored tensor, or by a converter."""
 
     target: str
@@ -87,7 +87,7 @@ class Recipe(NamedTuple):
         return [split(values) for values in stored]
 
 
-def find_recipes(model: Any, stored: Collection[str]) -> dict[str, Recipe]:
+def find_conversions(model: Any, stored: Collection[str]) -> dict[str, Conversion]:
     """For each of the model's tensors that can be loaded, how; by transformers' own conversion mapping.
 
     Tensors that the model ties, but that are stored apart, are untied: transformers does so if they differ.
@@ -95,14 +95,16 @@ def find_recipes(model: Any, stored: Collection[str]) -> dict[str, Recipe]:
     mapping = get_model_conversion_mapping(model)
     converters = [step for step in mapping if isinstance(step, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    recipes: dict[str, Recipe] = {}
+    conversions: dict[str, Conversion] = {}
     for name, (key, pattern) in targets(model, mapping, stored).items():
-        recipes.setdefault(key, Recipe(key, [], by_pattern.get(pattern))).sources.append((name, pattern))
-    recipes |= {name: recipe for recipe in recipes.values() for name in recipe.made_names}
-    _untie(model, recipes)
+        conversions.setdefault(key, Conversion(key, [], by_pattern.get(pattern))).sources.append(
+            (name, pattern)
+        )
+    conversions |= {name: conversion for conversion in conversions.values() for name in conversion.made_names}
+    _untie(model, conversions)
     expected = model.state_dict(keep_vars=True)
-    tied = {id(expected[name]): recipe for name, recipe in recipes.items() if name in expected}
-    return {name: tied[id(tensor)] for name, tensor in expected.items() if id(tensor) in tied} | recipes
+    tied = {id(expected[name]): conversion for name, conversion in conversions.items() if name in expected}
+    return {name: tied[id(tensor)] for name, tensor in expected.items() if id(tensor) in tied} | conversions
 
 
 def _untie(model: Any, names: Collection[str]) -> None:

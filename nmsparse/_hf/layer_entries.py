@@ -8,13 +8,16 @@ from torch import nn
 from ..torch import KSLinear, MonarchLinear, PackedLinear, TransposableSparseLinear
 from ..torch.layer import StructuredLinear
 
+LAYERS: dict[str, Any] = {"packed": PackedLinear}
+"""By `Scheme.kind`. Each takes its scheme's fields, and has its encoding's parts as attributes."""
+
 # A subclass stands before its base.
 _CLASSES = {cls.__name__: cls for cls in (MonarchLinear, KSLinear, TransposableSparseLinear, PackedLinear)}
 
 
 def layer_class(name: str, layer: StructuredLinear) -> type[StructuredLinear]:
     """The class that the layer will be loaded as. FSDP2, for one, gives it a subclass."""
-    for cls in _CLASSES.values():
+    for cls in (*reversed(LAYERS.values()), *_CLASSES.values()):
         if isinstance(layer, cls) and type(layer).forward is cls.forward:
             return cls
     raise TypeError(f"{name} is a {type(layer).__name__} with a forward of its own, which loading would lose")
@@ -23,7 +26,7 @@ def layer_class(name: str, layer: StructuredLinear) -> type[StructuredLinear]:
 def describe_layer(name: str, layer: Any) -> dict[str, Any]:
     cls = layer_class(name, layer)
     if cls is PackedLinear:
-        settings = {"n": layer.n, "m": layer.m, "transposable": layer.transposable}
+        settings = layer.scheme._asdict()
     elif cls is TransposableSparseLinear:
         settings = {"n": layer.mask.n, "m": layer.mask.m, "refresh_every": layer.mask.refresh_every}
     elif cls is MonarchLinear:

@@ -18,10 +18,9 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..packed import encodings
-from ..packed.encodings import PackedTensor
-from ..torch import PackedLinear
+from ..packed.encodings import Encoding
 from ..torch.dense import count_owners, dense_weight, is_conv1d, is_dense, obstacle
-from .layer_entries import build_layer
+from .layer_entries import LAYERS, build_layer
 from .renaming import Target, targets
 from .tensor_files import Files
 
@@ -52,7 +51,7 @@ class Loader(HfQuantizer):
         description, where = self.quantization_config.to_dict(), self._files.folder / "config.json"
         self._packed, self._entries = encodings.contents(description, where)
         for name, tensor in self._packed.items():
-            encodings.check_packed(self._files.entries, name, self._files.folder, tensor)
+            tensor.check_headers(self._files.entries, name, self._files.folder)
         # By stored name: the model's key and the layer that will take it, or None if it is to be expanded.
         self._places: dict[str, tuple[str, nn.Module | None]] = {}
 
@@ -68,7 +67,10 @@ class Loader(HfQuantizer):
         if expanded:
             warnings.warn(_expansion_warning(expanded), stacklevel=2)
 
-        suffixes = {encodings.bitmap_key(name.rpartition(".")[2]) for name in self._packed}
+        further = (
+            key for name, tensor in self._packed.items() for key in tensor.keys(name).values() if key != name
+        )
+        suffixes = {key.rpartition(".")[2] for key in further}
         suffixes |= {key for name in self._entries for key in self._own_keys(name)}
         ignored = {rf"(^|\.){re.escape(suffix)}$" for suffix in suffixes}
         model._keys_to_ignore_on_load_unexpected = ignored.union(
@@ -94,7 +96,7 @@ class Loader(HfQuantizer):
         return model
 
     def _prepare_packed(
-        self, model: Any, name: str, tensor: PackedTensor, target: Target, owners: Counter[nn.Parameter]
+        self, model: Any, name: str, tensor: Encoding, target: Target, owners: Counter[nn.Parameter]
     ) -> str | None:
         """Make room for a packed tensor, and say why if it must be expanded."""
         if target.is_converted:
@@ -108,9 +110,7 @@ class Loader(HfQuantizer):
         layer = None
         if reason is None:
             (rows, columns), bias = tensor.shape, self._prepare_bias(model, name, target.key)
-            layer = PackedLinear(
-                columns, rows, bias, "meta", n=tensor.n, m=tensor.m, transposable=tensor.transposable
-            )
+            layer = LAYERS[tensor.scheme.kind](columns, rows, bias, "meta", **tensor.scheme._asdict())
         self._reserve(model, name, target.key, layer)
         return reason
 
@@ -151,13 +151,16 @@ class Loader(HfQuantizer):
     def _expand(self, name: str, loaded: Tensor) -> Tensor:
         if name not in self._packed:
             return loaded
-        return self._files.matrix(name, self._packed[name], loaded).to_dense().contiguous()
+        tensor = self._packed[name]
+        dense = self._files.decode(name, tensor, loaded)[1].to_dense()
+        return (dense.T if tensor.transposed else dense).contiguous()
 
     def _install(self, model: Any, name: str, path: str, layer: nn.Module) -> None:
         dense = model.get_submodule(path)
         if name in self._packed:
-            layer.values = dense.weight
-            layer.bitmap = self._files.matrix(name, self._packed[name], dense.weight).bitmap
+            for part, tensor in self._files.decode(name, self._packed[name], dense.weight)[0].items():
+                is_new = isinstance(getattr(layer, part), nn.Parameter) and tensor is not dense.weight
+                setattr(layer, part, nn.Parameter(tensor) if is_new else tensor)
             layer.bias = dense.bias
         else:
             self._fill(layer, name, dense)
@@ -170,9 +173,7 @@ class Loader(HfQuantizer):
     def _fill(self, layer: nn.Module, name: str, dense: nn.Module) -> None:
         state = {} if dense.bias is None else {"bias": dense.bias}
         for key in self._own_keys(name):
-            tensor = self._files.read(name.removesuffix("weight") + key)
-            dtype = dense.weight.dtype if tensor.is_floating_point() else None
-            state[key] = tensor.to(dense.weight.device, dtype)
+            state[key] = self._files.read_like(name.removesuffix("weight") + key, dense.weight)
         try:
             layer.load_state_dict(state, assign=True)
         except (RuntimeError, TypeError, ValueError) as error:
@@ -206,7 +207,7 @@ def _dense_layer(model: nn.Module, key: str) -> nn.Module | None:
     return module if leaf == "weight" and is_dense(module) else None
 
 
-def _why_dense(model: Any, key: str, tensor: PackedTensor, owners: Counter[nn.Parameter]) -> str | None:
+def _why_dense(model: Any, key: str, tensor: Encoding, owners: Counter[nn.Parameter]) -> str | None:
     dense, ties = _dense_layer(model, key), model.all_tied_weights_keys
     if dense is None:
         return "it is not a linear layer's weight"

@@ -12,22 +12,21 @@ import torch
 import transformers
 from transformers.initialization import meta_device_safe_creation_ops
 
-from .._calibration.trace.runner import Runner
-from .._calibration.trace.structure import find_places, is_causal
 from .._core import arrays
-from .._core.selection import OUTPUT_HEAD, NameFilter
-from ..torch._overrides import State, holding, named_tensors, seeded
-from .conversions import find_recipes
+from .._core.name_filter import OUTPUT_HEAD, NameFilter
+from ..torch._state import State, named_tensors, override_tensors
+from .conversions import find_conversions
+from .models import is_causal
 
 _LOCAL_AND_SAFE = {"local_files_only": True, "trust_remote_code": False}
 # For a configuration that names no class.
 _LIKELY_CLASSES = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM")
 
 
-class StoredModel:
+class MetaModel:
     """The model in `folder`, with `settings` in its config.json and tensors of `shapes`.
 
-    `model` has its weights on the meta device, and `recipes` says how each is made from stored tensors.
+    `model` has its weights on the meta device, and `conversions` says how each is made from stored tensors.
     """
 
     def __init__(
@@ -48,17 +47,8 @@ class StoredModel:
                 config, dtype=torch.float32, attn_implementation=None, experts_implementation=None
             )
         self._folder, self.shapes, self._is_placed = folder, shapes, False
-        self.recipes = find_recipes(self.model, shapes)
+        self.conversions = find_conversions(self.model, shapes)
         self._expected = self.model.state_dict(keep_vars=True)
-
-    def places(self) -> dict[str, str]:
-        """`find_places`, by stored names."""
-        return {
-            stored: place
-            for name, place in find_places(self.model).items()
-            if name in self.recipes
-            for stored in self.recipes[name].stored_names
-        }
 
     def load_tokenizer(self) -> Any:
         with _loading(self._folder, "tokenizer"):
@@ -72,38 +62,39 @@ class StoredModel:
         """An encoder may do without its pooler, which no block depends on."""
         optional, roles = self.model._keys_to_ignore_on_load_missing or (), NameFilter(self._expected, (), ())
         for name, tensor in self._expected.items():
-            if recipe := self.recipes.get(name):
-                if not recipe.converter:
-                    self._check_shape(name, self.shapes[recipe.stored_names[0]], tensor.shape)
+            if conversion := self.conversions.get(name):
+                if not conversion.converter:
+                    self._check_shape(name, self.shapes[conversion.stored_names[0]], tensor.shape)
             elif not any(re.search(pattern, name) for pattern in optional) and (
                 is_causal(self.model) or roles.reason_to_skip(name) != OUTPUT_HEAD
             ):
                 raise ValueError(f"{self._folder} lacks weights that its model needs, such as {name}")
 
-    def runner(self, read: Callable[[str], np.ndarray], device: torch.device) -> Runner:
-        """A runner that gets each stored tensor from `read`."""
+    def loader(self, read: Callable[[str], np.ndarray]) -> Callable[[Collection[str]], State]:
+        """`load` with this `read`, for a model that is now ready to run on what that gives."""
         if not self._is_placed:
-            with seeded(0, torch.device("cpu")):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(0)
                 self._place_tensors()
             self._is_placed = True
-        return Runner(self.model, device, partial(self.load, read))
+        return partial(self.load, read)
 
     def load(self, read: Callable[[str], np.ndarray], names: Collection[str]) -> State:
         """The model's tensors of these names."""
         made: State = {}
         for name in names:
-            recipe = self.recipes[name]
-            if name not in made and recipe.target not in made:
-                stored = {source: arrays.from_host(read(source)) for source in recipe.stored_names}
+            conversion = self.conversions[name]
+            if name not in made and conversion.target not in made:
+                stored = {source: arrays.from_host(read(source)) for source in conversion.stored_names}
                 # A converter may look up the parameters that it makes, for which a runner holds stand-ins.
                 own = {
                     each: self._expected[each]
-                    for each in recipe.made_names
-                    if recipe.converter and each in self._expected
+                    for each in conversion.made_names
+                    if conversion.converter and each in self._expected
                 }
-                with _loading(self._folder, f"tensor {recipe.target}"), holding(self.model, own):
-                    made |= recipe.make(self.model, stored.pop)
-        tensors = {name: made.get(name, made[self.recipes[name].target]) for name in names}
+                with _loading(self._folder, f"tensor {conversion.target}"), override_tensors(self.model, own):
+                    made |= conversion.make(self.model, stored.pop)
+        tensors = {name: made.get(name, made[self.conversions[name].target]) for name in names}
         for name, tensor in tensors.items():
             self._check_shape(name, tensor.shape, self._expected[name].shape)
         return tensors
@@ -121,7 +112,7 @@ class StoredModel:
         A constructor may ignore the default device, as `torch.normal` does.
         """
         for name, tensor in named_tensors(self.model).items():
-            is_stored = name in self.recipes
+            is_stored = name in self.conversions
             if is_stored != tensor.is_meta:
                 made = torch.zeros(tensor.shape, dtype=tensor.dtype, device="meta" if is_stored else "cpu")
                 is_parameter = isinstance(tensor, torch.nn.Parameter)

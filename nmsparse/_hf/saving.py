@@ -17,14 +17,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..packed import encodings
-from ..packed.encodings import PackedTensor
-from ..torch import PackedLinear
+from ..packed.encodings import Encoding
 from ..torch.dense import dense_weight, is_conv1d, is_dense
 from ..torch.layer import StructuredLinear
-from .layer_entries import describe_layer, layer_class
+from .layer_entries import LAYERS, describe_layer, layer_class
 from .saved_names import opens_under_own_names, original_names
 
-_PACKED_KEYS = {"values": "weight", "bitmap": encodings.bitmap_key("weight")}
 _WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # A state dict's keys leave these out.
 
 
@@ -59,7 +57,7 @@ def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
             "distributed_checkpoint=True cannot store nmsparse's layers; save the gathered model"
         )
 
-    packed = {path: each for path, layer in layers.items() if (each := _packing(path, layer, places[path]))}
+    packed = {path: each for path, layer in layers.items() if (each := _encoding(path, layer, places[path]))}
     given = arguments.get("state_dict")
     state = arguments["state_dict"] = _as_stored(
         model.state_dict() if given is None else given, layers, packed
@@ -114,28 +112,27 @@ def _swapped_layers(model: nn.Module, places: Mapping[str, nn.Module]) -> dict[s
     return layers
 
 
-def _packing(path: str, layer: Any, place: nn.Module) -> PackedTensor | None:
+def _encoding(path: str, layer: Any, place: nn.Module) -> Encoding | None:
     """How a layer is stored if it is a packed tensor."""
     shape = layer.out_features, layer.in_features
     if shape != dense_weight(place).shape:
         raise ValueError(
             f"{path} has shape {shape}, but the model's config gives {tuple(dense_weight(place).shape)}"
         )
-    if layer_class(path, layer) is not PackedLinear:
+    if layer_class(path, layer) not in LAYERS.values():
         return None
-    tensor = PackedTensor(shape, layer.n, layer.m, layer.transposable, is_conv1d(place))
-    # Without nmsparse, values of the dense shape would load as the weight.
-    return None if tensor.values_shape == tensor.dense_shape else tensor
+    encoding = encodings.encoding_for(shape, layer.scheme, is_conv1d(place))
+    return None if encoding.obstacle(path) else encoding
 
 
 def _as_stored(
-    state: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear], packed: Mapping[str, PackedTensor]
+    state: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear], packed: Mapping[str, Encoding]
 ) -> dict[str, Tensor]:
     """Give each layer a ``weight`` that cannot pass for the dense one. A missing one would be made up."""
     stored = dict(state)
     for path, layer in layers.items():
         if path in packed:
-            for own, key in _PACKED_KEYS.items():
+            for own, key in packed[path].keys("weight").items():
                 if f"{path}.{own}" in stored:
                     stored[f"{path}.{key}"] = stored.pop(f"{path}.{own}")
         elif state:  # It is empty on a rank that does not write.

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..packed import NMMatrix, encodings
-from ..packed.encodings import PackedTensor, bitmap_key
+from ..packed import encodings
+from ..packed.encodings import Encoding
 
 
 class Files:
@@ -29,14 +30,22 @@ class Files:
             except SafetensorError as error:
                 raise ValueError(f"{path} is cut short or damaged ({error})") from None
 
-    def read(self, name: str) -> Tensor:
+    def read_like(self, name: str, like: Tensor) -> Tensor:
+        """On the device of `like` and, unless it holds integers, in its dtype."""
         with safe_open(self._paths[name], "pt") as file:
-            return file.get_tensor(name)
+            tensor = file.get_tensor(name)
+        return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
     def damaged(self, name: str, cause: object) -> ValueError:
         return encodings.damaged(name, self.folder, cause)
 
-    def matrix(self, name: str, tensor: PackedTensor, values: Tensor) -> NMMatrix:
-        """The checked matrix with these values, laid out as the dense tensor is."""
-        bitmap = self.read(bitmap_key(name)).to(values.device)
-        return encodings.checked_matrix(name, self.folder, tensor, values, bitmap)
+    def decode(self, name: str, encoding: Encoding, first: Tensor) -> tuple[dict[str, Tensor], Any]:
+        """A tensor's parts and their checked matrix. `first` is the part that transformers has loaded."""
+        parts = {
+            part: first if key == name else self.read_like(key, first)
+            for part, key in encoding.keys(name).items()
+        }
+        try:
+            return parts, encoding.matrix(parts)
+        except ValueError as error:
+            raise self.damaged(name, str(error).partition("; ")[0]) from None

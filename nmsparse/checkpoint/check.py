@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from .._core.checks import check_pattern
 from .read.history import sparse_tensors
-from .read.plan import Sparsity
+from .read.selection import Sparsity
 from .read.source import Checkpoint, open_checkpoint
 
 
@@ -35,4 +35,6 @@ def check_checkpoint(
 
 
 def check_tensors(checkpoint: Checkpoint, sparse: dict[str, Sparsity]) -> dict[str, bool]:
-    return {name: sparsity.holds_in(checkpoint.tensors[name].read()) for name, sparsity in sparse.items()}
+    return {
+        name: sparsity.holds_in(checkpoint.tensors[name].read_sparse()) for name, sparsity in sparse.items()
+    }

@@ -1,17 +1,17 @@
 """Changing how a pruned checkpoint is stored, from dense to packed and back. No weight changes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from .._calibration.options import PACKING, UNPACKING, OnStep, phase
 from .._core.checks import check_pattern
-from .read.history import read_history, sparse_tensors
-from .read.plan import Sparsity, choose_packings
+from .read.history import Report, read_history, sparse_tensors
+from .read.selection import Sparsity, choose_encodings
 from .read.source import Checkpoint, open_checkpoint
-from .write.assembly import Assembly, Progress
+from .write.assembly import Assembly
 from .write.destination import Destination
 from .write.fingerprint import fingerprint, finished_report
-from .write.report import Report
 
 # These describe the pruning, which a conversion does not repeat.
 _CARRIED_FIELDS = ("transformers_consulted", "earlier_runs", "perplexity", "divergence", "continuation")
@@ -28,7 +28,7 @@ def pack_checkpoint(
     exclude: Sequence[str] = (),
     revision: str | None = None,
     force: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    on_step: OnStep | None = None,
 ) -> dict[str, Any]:
     """Write a packed copy of a pruned checkpoint, and return its report.
 
@@ -41,10 +41,12 @@ def pack_checkpoint(
     target = Destination(destination, checkpoint)
     checkpoint.require_packable()
     selection = sparse_tensors(checkpoint, pattern, transposable, include, exclude, convolutions=False)
-    for name in choose_packings(checkpoint, selection.chosen)[1]:  # packing checks the others
-        if not (sparsity := selection.chosen[name]).holds_in(checkpoint.tensors[name].read()):
-            raise ValueError(f"{name!r} is not {sparsity}; prune it first, or leave it out with --exclude")
-    return _convert(checkpoint, source, target, selection.chosen, force, progress)
+    for name in choose_encodings(checkpoint, selection.chosen)[1]:  # packing checks the others
+        if not (sparsity := selection.chosen[name]).holds_in(checkpoint.tensors[name].read_sparse()):
+            raise ValueError(
+                f"{name!r} is not {sparsity.scheme}; prune it first, or leave it out with --exclude"
+            )
+    return _convert(checkpoint, source, target, selection.chosen, force, on_step)
 
 
 def unpack_checkpoint(
@@ -53,7 +55,7 @@ def unpack_checkpoint(
     *,
     revision: str | None = None,
     force: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    on_step: OnStep | None = None,
 ) -> dict[str, Any]:
     """Write a dense copy of a packed checkpoint, which loads without nmsparse, and return its report.
 
@@ -61,9 +63,9 @@ def unpack_checkpoint(
     """
     checkpoint = open_checkpoint(source, revision)
     target = Destination(destination, checkpoint)
-    if not any(tensor.packing for tensor in checkpoint.tensors.values()):
+    if not any(tensor.encoding for tensor in checkpoint.tensors.values()):
         raise ValueError(f"{checkpoint.path} holds no packed tensor, so there is nothing to unpack")
-    return _convert(checkpoint, source, target, {}, force, progress)
+    return _convert(checkpoint, source, target, {}, force, on_step)
 
 
 def _convert(
@@ -72,22 +74,22 @@ def _convert(
     target: Destination,
     to_pack: dict[str, Sparsity],
     force: bool,
-    progress: Progress | None,
+    on_step: OnStep | None,
 ) -> Report:
     """With nothing `to_pack`, every tensor is unpacked. Else those that are packed already stay so."""
     job = fingerprint(checkpoint, to_pack, {})
-    if not force and (report := finished_report(checkpoint, target, job, {})):
+    if not force and (report := finished_report(checkpoint, target, job)):
         return report
     with target.claim(job, force=force):
         history = read_history(checkpoint)
         sparse = history.still_sparse(checkpoint, but=to_pack) | to_pack
         packed = [
-            name for name in sparse if name in to_pack or (to_pack and checkpoint.tensors[name].packing)
+            name for name in sparse if name in to_pack or (to_pack and checkpoint.tensors[name].encoding)
         ]
         assembly = Assembly(checkpoint, target, sparse, to_pack=packed)
-        assembly.write_shards(progress=progress)
+        assembly.write_shards(phase(on_step, PACKING if to_pack else UNPACKING))
 
-        first = next(iter(sparse.values()))
+        first = next(iter(sparse.values())).scheme
         unknown = {"n": first.n, "m": first.m, "method": None, "solver": None}
         settings = {
             key: value for key, value in history.report.get("settings", unknown).items() if key != "packed"

@@ -27,5 +27,5 @@ def run(args: argparse.Namespace) -> int:
         if broken
         else f"OK: all {len(sparse)} tensors are"
     )
-    say(f"{verdict} {' or '.join(sorted(set(map(str, sparse.values()))))}")
+    say(f"{verdict} {' or '.join(sorted({str(each.scheme) for each in sparse.values()}))}")
     return 1 if broken else 0

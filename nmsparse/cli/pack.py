@@ -4,7 +4,7 @@ import argparse
 
 from ..checkpoint import pack_checkpoint
 from .options import add_destination, add_pattern, add_selection, add_source, selection_in
-from .progress import progress_bar
+from .progress import progress_bars
 from .summary import show_conversion
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with progress_bar("Packing") as progress:
+    with progress_bars() as on_step:
         report = pack_checkpoint(
             args.source,
             args.destination,
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
             transposable=False if args.ordinary else None,
             revision=args.revision,
             force=args.force,
-            progress=progress,
+            on_step=on_step,
             **selection_in(args),
         )
     show_conversion(report, args.destination)

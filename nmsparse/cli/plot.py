@@ -61,7 +61,7 @@ def _draw_layers(axes: Axes, report: dict[str, Any]) -> None:
 def _draw_corner(axes: Axes, report: dict[str, Any], saved: Checkpoint) -> None:
     entry, m = pruned_now(report)[0], report["settings"]["m"]
     sparsity = read_history(saved).sparse[entry["name"]]
-    matrices = sparsity.as_matrices(saved.tensors[entry["name"]].read())
+    matrices = sparsity.as_matrices(saved.tensors[entry["name"]].read_sparse())
     side = max(1, _CORNER // m) * m
     kept = matrices[(0,) * (matrices.ndim - 2)][:side, :side] != 0
     height, width = kept.shape

@@ -11,7 +11,7 @@ from .._core.extras import needs_extra
 from ..checkpoint import prune_checkpoint
 from ..checkpoint.read.source import open_checkpoint
 from ..masks.solvers import SOLVERS
-from ..pruning.layer import METHODS
+from ..pruning.pruner import METHODS
 from .options import add_destination, add_pattern, add_selection, add_source, selection_in
 from .progress import progress_bars
 from .summary import show_plan, show_summary

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from .._core import arrays
-from .progress import progress_bar
+from .progress import progress_bars
 from .terminal import say, say_rows
 from .validation_cases import Case, all_cases
 
@@ -33,9 +33,9 @@ def run(args: argparse.Namespace) -> int:
         devices += [f"cuda:{index}" for index in range(cupy.cuda.runtime.getDeviceCount())]
 
     rows: list[tuple[str, ...]] = []
-    with progress_bar("Compiling and checking") as progress:
+    with progress_bars() as on_step:
         for device, case in itertools.product(devices, cases):
-            progress(len(rows), len(devices) * len(cases))
+            on_step("Compiling and checking", len(rows), len(devices) * len(cases))
             rows.append((device, case.operation, case.description, *_verdict(case, device)))
     say_rows([("device", "operation", "case", "error", "limit", "result"), *rows])
     if problem:

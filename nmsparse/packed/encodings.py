@@ -1,54 +1,108 @@
-"""How a checkpoint describes its packed tensors. docs/formats.md has the format.
+"""How a checkpoint stores and describes its compressed tensors. docs/formats.md has the format.
 
-The command writes this description and the loader for transformers reads it, so it needs neither.
+The command writes this format and the loader for transformers reads it, so it needs neither.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from .._core.arrays import Array
-from .._core.checks import check_pattern
-from .._core.scheme import Scheme
-from . import NMMatrix
+from .._core.bundle import Pruned
+from .._core.scheme import Scheme, check_scheme
 from .layout import PackedLayout
+from .matrix import NMMatrix, pack
 
 QUANT_METHOD = "nmsparse"
-FORMAT_VERSION = 1
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 Headers = Mapping[str, tuple[str, tuple[int, ...]]]
 """The dtype, as safetensors names it, and the shape of each array in a checkpoint."""
 
 
-class PackedTensor(NamedTuple):
-    """A packed matrix of `shape` (out, in). If `transposed`, the dense tensor is stored as (in, out)."""
+class Part(NamedTuple):
+    """One of a tensor's stored arrays. Without a `dtype`, it has that of the dense tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A packed matrix of `shape` (out, in). If `transposed`, the dense tensor is stored as (in, out).
+
+    Another kind of compressed weight is a subclass, listed in `ENCODINGS`.
+    """
 
     shape: tuple[int, int]
-    n: int
-    m: int
-    transposable: bool
+    scheme: Scheme
     transposed: bool
+
+    version: ClassVar[int] = 1
+    """The first version of the format that has this kind."""
 
     @property
     def dense_shape(self) -> tuple[int, int]:
         return (self.shape[1], self.shape[0]) if self.transposed else self.shape
 
-    @property
-    def layout(self) -> PackedLayout:
-        return PackedLayout(self.shape, Scheme(self.n, self.m, self.transposable))
+    def parts(self) -> dict[str, Part]:
+        """By the names that the layer gives them. The first is stored under the tensor's own name."""
+        layout = PackedLayout(self.shape, self.scheme)
+        return {"values": Part(layout.values_shape), "bitmap": Part(layout.bitmap_shape, "U8")}
 
-    @property
-    def values_shape(self) -> tuple[int, int]:
-        return self.layout.values_shape
+    def keys(self, name: str) -> dict[str, str]:
+        """The key in a file of each part of the named tensor."""
+        return {part: f"{name}_{part}" if place else name for place, part in enumerate(self.parts())}
 
-    @property
-    def bitmap_shape(self) -> tuple[int, int]:
-        return self.layout.bitmap_shape
+    def obstacle(self, name: str, others: Collection[str] = ()) -> str | None:
+        """Why the tensor cannot be stored so among `others`, or None if it can."""
+        if next(iter(self.parts().values())).shape == self.dense_shape:
+            return "its packed shape is its dense one, so a loader could take one for the other"
+        taken = [part for part, key in self.keys(name).items() if key != name and key in others]
+        return f"another tensor has its {taken[0]}'s name" if taken else None
+
+    def encode(self, pruned: Pruned) -> dict[str, Array]:
+        """The parts of a bundle that is laid out as the dense tensor is."""
+        pruned, (n, m, transposable) = pruned.T if self.transposed else pruned, self.scheme
+        matrix = pack(pruned.weight, n, m, mask=pruned.mask, transposable=transposable, pad=True)
+        return {"values": matrix.values, "bitmap": matrix.bitmap}
+
+    def decode(self, parts: Mapping[str, np.ndarray]) -> Pruned:
+        """The inverse of `encode`."""
+        mask = np.unpackbits(parts["bitmap"], axis=1, count=self.shape[1], bitorder="little").view(bool)
+        pruned = Pruned(self.matrix(parts).to_dense(), mask)
+        return pruned.T if self.transposed else pruned
+
+    def matrix(self, parts: Mapping[str, Array]) -> Any:
+        """The (out, in) matrix of these parts, in any framework. A damaged bitmap is a ValueError."""
+        n, m, transposable = self.scheme
+        return NMMatrix(parts["values"], parts["bitmap"], self.shape, n, m, transposable=transposable)
+
+    def check_headers(self, headers: Headers, name: str, where: object) -> None:
+        for (shape, dtype), key in zip(self.parts().values(), self.keys(name).values(), strict=True):
+            check_array(headers, key, where, shape, [dtype] if dtype else _FLOATS)
+
+    def to_entry(self) -> dict[str, Any]:
+        return {"shape": list(self.shape), **self.scheme._asdict(), "transposed": self.transposed}
+
+    @classmethod
+    def from_entry(cls, entry: Mapping[str, Any]) -> Self:
+        shape, transposable, transposed = tuple(entry["shape"]), entry["transposable"], entry["transposed"]
+        if len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
+            raise ValueError(f"the shape {list(shape)} is not that of a matrix")
+        if not (isinstance(transposable, bool) and isinstance(transposed, bool)):
+            raise ValueError("transposable and transposed must be true or false")
+        return cls(shape, check_scheme(entry["n"], entry["m"], transposable), transposed)
 
 
-def bitmap_key(name: str) -> str:
-    """The key of the bitmap whose values are stored under `name`."""
-    return f"{name}_bitmap"
+ENCODINGS = {"packed": Encoding}
+"""By `Scheme.kind`, which is also the key under which a description lists such tensors."""
+
+
+def encoding_for(shape: tuple[int, int], scheme: Scheme, transposed: bool = False) -> Encoding:
+    return ENCODINGS[scheme.kind](shape, scheme, transposed)
 
 
 def damaged(name: str, where: object, cause: object) -> ValueError:
@@ -68,27 +122,21 @@ def check_array(
         )
 
 
-def check_packed(headers: Headers, name: str, where: object, tensor: PackedTensor) -> None:
-    check_array(headers, name, where, tensor.values_shape)
-    check_array(headers, bitmap_key(name), where, tensor.bitmap_shape, ["U8"])
+def looks_packed(headers: Headers, name: str) -> bool:
+    """Whether a bitmap stands beside the named array."""
+    dtype, shape = headers.get(f"{name}_bitmap", ("", ()))
+    return dtype == "U8" and len(shape) == 2
 
 
-def checked_matrix(name: str, where: object, tensor: PackedTensor, values: Array, bitmap: Array) -> NMMatrix:
-    """The matrix with these arrays, laid out as the dense tensor is, once its bitmap has been checked."""
-    try:
-        matrix = NMMatrix(values, bitmap, tensor.shape, tensor.n, tensor.m, transposable=tensor.transposable)
-    except ValueError as error:
-        raise damaged(name, where, str(error).partition("; ")[0]) from None
-    return matrix.T if tensor.transposed else matrix
-
-
-def describe(tensors: Mapping[str, PackedTensor], layers: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The `quantization_config` of a checkpoint with these packed tensors, by their stored names.
+def describe(tensors: Mapping[str, Encoding], layers: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint with these compressed tensors, by their stored names.
 
     `layers` has the class and settings of any other layer of ours, by the name of its empty weight.
     """
-    entries = {name: tensor._asdict() | {"shape": list(tensor.shape)} for name, tensor in tensors.items()}
-    description = {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, "packed": entries}
+    version = max((encoding.version for encoding in tensors.values()), default=1)
+    description: dict[str, Any] = {"quant_method": QUANT_METHOD, "format_version": version, "packed": {}}
+    for name, encoding in tensors.items():
+        description.setdefault(encoding.scheme.kind, {})[name] = encoding.to_entry()
     return description | ({"layers": dict(layers)} if layers else {})
 
 
@@ -97,46 +145,27 @@ def is_ours(description: object) -> bool:
     return isinstance(description, dict) and description.get("quant_method") == QUANT_METHOD
 
 
-def packed_tensors(description: Mapping[str, Any], where: object) -> dict[str, PackedTensor]:
-    """The packed tensors of a description that was read from `where`, which may have no other layers."""
-    tensors, layers = contents(description, where)
-    if layers:
-        raise ValueError(
-            f"{where} has layers that only nmsparse.transformers loads, such as {next(iter(layers))!r}; "
-            "save the model after restore(), or with PackedLinear layers alone"
-        )
-    return tensors
-
-
 def contents(
     description: Mapping[str, Any], where: object
-) -> tuple[dict[str, PackedTensor], dict[str, dict[str, Any]]]:
-    """The inverse of `describe`."""
-    version = description.get("format_version")
-    if type(version) is not int or version != FORMAT_VERSION:
-        raise ValueError(
-            f"{where} has packed format version {version!r}, not {FORMAT_VERSION}; upgrade nmsparse"
-        )
-    entries = description.get("packed")
-    if not isinstance(entries, dict):
-        raise ValueError(f"{where} is damaged: it does not list its packed tensors")
+) -> tuple[dict[str, Encoding], dict[str, dict[str, Any]]]:
+    """The inverse of `describe`, for a description that was read from `where`."""
+    version, latest = description.get("format_version"), max(cls.version for cls in ENCODINGS.values())
+    if type(version) is not int or not 1 <= version <= latest:
+        raise ValueError(f"{where} has packed format version {version!r}, not {latest}; upgrade nmsparse")
     tensors = {}
-    for name, entry in entries.items():
-        try:
-            tensors[name] = _read_entry(entry)
-        except (KeyError, TypeError, ValueError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"{where} is damaged: its entry for {name!r} is not valid ({cause})") from None
+    for kind, cls in ENCODINGS.items():
+        entries = description.get(kind, None if cls is Encoding else {})
+        if not isinstance(entries, dict):
+            raise ValueError(f"{where} is damaged: it does not list its {kind} tensors")
+        for name, entry in entries.items():
+            try:
+                tensors[name] = cls.from_entry(entry)
+            except (KeyError, TypeError, ValueError) as error:
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                raise ValueError(
+                    f"{where} is damaged: its entry for {name!r} is not valid ({cause})"
+                ) from None
     layers = description.get("layers", {})
     if not isinstance(layers, dict) or not all(isinstance(entry, dict) for entry in layers.values()):
         raise ValueError(f"{where} is damaged: its list of layers is not valid")
     return tensors, layers
-
-
-def _read_entry(entry: Mapping[str, Any]) -> PackedTensor:
-    shape, flags = tuple(entry["shape"]), (entry["transposable"], entry["transposed"])
-    if len(shape) != 2 or not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError(f"the shape {list(shape)} is not that of a matrix")
-    if not all(isinstance(flag, bool) for flag in flags):
-        raise ValueError("transposable and transposed must be true or false")
-    return PackedTensor(shape, *check_pattern(entry["n"], entry["m"]), *flags)

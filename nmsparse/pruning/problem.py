@@ -8,6 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from .._core.arrays import Array
+from .rescaling import Rescaling
 
 MaskOf = Callable[..., Array]
 """Scores of shape (out, in), and perhaps `within` -> the mask that keeps the largest."""
@@ -45,11 +46,10 @@ class Problem:
                 f"the Cholesky factorisation failed at {_DAMPINGS[0]:.0%} damping, so gram was damped by "
                 f"{damping:.0%} of its mean diagonal; accumulate it in float32 or wider",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=6,
             )
         scales = xp.sqrt(xp.diagonal(h))
-        h /= scales
-        h /= scales[:, None]
+        Rescaling(scales).apply(h)
         w *= scales
         root /= scales[:, None]
         return cls(xp, w, h, root, scales)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import MAX_M
+from .._core.scheme import Scheme
 from ..masks import nm_mask
 from ..packed import NMMatrix, pack
-from ..packed.encodings import bitmap_key
+from ..packed.encodings import encoding_for
 from ..packed.layout import check_layout
 from ._mask import lossless_mask
 from ._ops.autograd import autocast, is_autocast_on, refuse_forward_mode
@@ -97,6 +98,11 @@ class PackedLinear(StructuredLinear):
             layer._store(weight, masked.mask.keep)
         return layer
 
+    @property
+    def scheme(self) -> Scheme:
+        """``(n, m, transposable)``."""
+        return Scheme(self.n, self.m, self.transposable)
+
     def to_masked(self, *, refresh_every: int | None = None) -> TransposableSparseLinear:
         """The :class:`TransposableSparseLinear` with the same weights and the same mask."""
         if not self.transposable:
@@ -167,7 +173,8 @@ class PackedLinear(StructuredLinear):
         return nm_unpack(*weights, *self._constants())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for stored, own in ("weight", "values"), (bitmap_key("weight"), "bitmap"):
+        encoding = encoding_for((self.out_features, self.in_features), self.scheme)
+        for own, stored in encoding.keys("weight").items():
             if prefix + stored in state and prefix + own not in state and state[prefix + stored].numel():
                 state[prefix + own] = state.pop(prefix + stored)
         bitmap = state.get(prefix + "bitmap")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .._core.selection import NameFilter
+from .._core.name_filter import NameFilter
 from ._pretrained import saves_our_layers
 from .dense import check_model, count_owners, has_trainable_weight, is_conv1d, is_dense, obstacle
 from .layer import StructuredLinear

@@ -20,7 +20,7 @@ import nmsparse.transformers  # noqa: F401
 from nmsparse import cli
 from nmsparse._calibration.data.windows import evaluation_windows
 from nmsparse._calibration.metrics import perplexity
-from nmsparse.checkpoint.read.model import open_model, reader
+from nmsparse.checkpoint.read.model import make_runner, open_model
 from nmsparse.checkpoint.read.source import open_checkpoint
 from tests.benchmarks import questions
 
@@ -36,7 +36,7 @@ def measure_quality(folder, text):
     stored = open_model(checkpoint)
     tokenizer, runner = (
         stored.load_tokenizer(),
-        stored.runner(reader(checkpoint.tensors), torch.device("cpu")),
+        make_runner(stored, checkpoint.tensors, torch.device("cpu")),
     )
     print(f"size {sum(shard.path.stat().st_size for shard in checkpoint.shards) / 1e6:.0f} MB")
     print(f"perplexity {perplexity(runner, evaluation_windows(stored.model.config, tokenizer, text)):.2f}")

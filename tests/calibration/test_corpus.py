@@ -9,7 +9,8 @@ import transformers
 
 from nmsparse._calibration.data import prompts, sampling
 from nmsparse._calibration.data.corpus import Corpus
-from nmsparse._calibration.store import Store
+from nmsparse._calibration.options import Options
+from nmsparse._calibration.snapshots import Snapshots
 from nmsparse._calibration.trace.runner import Runner
 from tests.tiny_models import make_model, make_text, make_tokenizer
 
@@ -20,8 +21,8 @@ def windows(text=None, chat=True, steps=0, model=None, length=12):
     model = model or make_model("llama")
     tokenizer = make_tokenizer(chat)
     tokenizer.add_tokens(["w60"], special_tokens=True)
-    corpus = Corpus(model, tokenizer, text, 16, length, True, steps)
-    return corpus.windows(Runner(model, torch.device("cpu")), Store(), lambda *_: None), corpus.settings
+    corpus = Corpus(model, tokenizer, text, Options(16, length, True, steps))
+    return corpus.windows(Runner(model, torch.device("cpu")), Snapshots(), lambda *_: None), corpus.settings
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import nn
 import nmsparse as nm
 from nmsparse._calibration.trace.structure import find_places
 from nmsparse._calibration.trace.weights import find_weights
+from nmsparse._core.scheme import Scheme
 from nmsparse.checkpoint import check_checkpoint, prune_checkpoint
 from tests import families
 from tests.tiny_models import kept_per_group, make_model, make_text, make_tokenizer, save_model
@@ -104,8 +105,10 @@ def test_one_layer_of_all_the_experts_is_a_team_and_a_shared_expert_is_in_none()
     model = nn.ModuleDict(
         {"shared_expert": nn.Linear(8, 8), "layers": nn.ModuleList([Committee(), Committee()])}
     )
-    teams = Counter(weight.team for weight in find_weights(model, find_places(model)).values())
-    assert teams == {None: 3} | {f"layers.{i}.members.*.{j}.weight": 4 for i in (0, 1) for j in (0, 2)}
+    groups = Counter(
+        weight.expert_group for weight in find_weights(model, Scheme(2, 4), find_places(model)).values()
+    )
+    assert groups == {None: 3} | {f"layers.{i}.members.*.{j}.weight": 4 for i in (0, 1) for j in (0, 2)}
 
 
 def test_a_router_under_an_unfamiliar_name_is_left_alone():

@@ -12,11 +12,12 @@ import transformers
 
 import nmsparse as nm
 from nmsparse._calibration import memory, metrics
-from nmsparse._calibration.fit import blockwise, gram, pruner
+from nmsparse._calibration.fit import blockwise, gram
 from nmsparse._calibration.trace import runner
 from nmsparse._calibration.trace.runner import Runner
 from nmsparse._calibration.trace.structure import find_stacks
-from nmsparse.pruning.layer import Pruned
+from nmsparse._core.bundle import Pruned
+from nmsparse.pruning.pruner import Pruner
 from nmsparse.torch.dense import dense_weight, is_dense
 from tests.tiny_models import kept_per_group, make_model, make_text, make_tokenizer
 
@@ -79,7 +80,7 @@ def test_wanda_equals_pruning_each_layer_after_a_whole_forward_pass(family, monk
     assert model.training
 
 
-def keep_alternate(w, **_):
+def keep_alternate(w, *_):
     """Unlike a real solver, it does not turn a difference in rounding into another mask."""
     mask = (torch.arange(len(w))[:, None] + torch.arange(w.shape[1])) % 2 == 0
     return Pruned(w * mask, mask)
@@ -95,7 +96,7 @@ def keep_alternate(w, **_):
 )
 @torch.no_grad()
 def test_each_layer_is_first_moved_toward_the_dense_model(family, residuals, monkeypatch):
-    monkeypatch.setattr(pruner, "prune_with_mask", keep_alternate)
+    monkeypatch.setattr(Pruner, "prune", staticmethod(keep_alternate))
     monkeypatch.setattr(gram, "_LARGEST_TOKEN", 1.2)
     monkeypatch.setattr(runner, "_BATCH_TOKENS", WINDOWS.numel())  # each batch has its own median
     model = make_model(family, **{"intermediate_size": 80} if family == "gemma2" else {}).eval()
@@ -111,7 +112,7 @@ def test_each_layer_is_first_moved_toward_the_dense_model(family, residuals, mon
         shares = (1.2 * norms.median(1, keepdim=True).values / norms).nan_to_num(1).amin(0).clamp(max=1) ** 2
         h = z.T * shares @ z
         pull = 2 * len(h) / len(z) * (h.diagonal() + 0.1 * h.diagonal().median())
-        pruned = keep_alternate(w + error.T * shares @ z @ (h + pull.diag()).inverse()).weights
+        pruned = keep_alternate(w + error.T * shares @ z @ (h + pull.diag()).inverse()).weight
         errors[name] = relative_error(z, w, pruned)
         w.copy_(pruned)
     assert prune(model) == pytest.approx(errors, rel=1e-3)
@@ -163,7 +164,7 @@ def test_the_gpu_prunes_as_well_and_leaves_the_model_where_it_is(method):
 
 def test_layers_with_one_input_share_one_gram(monkeypatch):
     shapes = []
-    monkeypatch.setattr(pruner, "prune_with_mask", lambda w, **_: shapes.append(w.shape) or keep_alternate(w))
+    monkeypatch.setattr(Pruner, "prune", lambda _, w, *others: shapes.append(w.shape) or keep_alternate(w))
     prune(make_model("llama", num_hidden_layers=1))
     assert shapes == [(32 + 16 + 16, 32), (32, 32), (48 + 48, 32), (32, 48)]
 

@@ -8,7 +8,8 @@ import transformers
 from nmsparse._calibration.data import windows as module
 from nmsparse._calibration.data.corpus import Corpus
 from nmsparse._calibration.data.windows import evaluation_windows, tokens_of
-from nmsparse._calibration.store import Store
+from nmsparse._calibration.options import Options
+from nmsparse._calibration.snapshots import Snapshots
 from tests.tiny_models import calibration_windows, make_text, make_tokenizer
 
 TEXT, TOKENIZER = make_text(2600), make_tokenizer()
@@ -33,7 +34,7 @@ def test_default_windows_are_drawn_from_eight_times_as_many_with_or_without_dist
         tuple(w): at for at, w in enumerate(torch.tensor(TOKENIZER(text)["input_ids"]).view(-1, 8).tolist())
     }
     plain, distilling = (
-        Corpus(model, TOKENIZER, text, None, 8, False, steps).windows(None, Store(), None)
+        Corpus(model, TOKENIZER, text, Options(None, 8, False, steps)).windows(None, Snapshots(), None)
         for steps in (0, 590)
     )
     drawn = [places[tuple(window)] for window in plain.calibration.tolist()]
@@ -105,8 +106,8 @@ def test_an_encoder_also_gets_short_windows_unless_their_length_is_given():
         model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=0))
 
     def groups(length):
-        corpus = Corpus(model, tokenizer, TEXT, 4, length, False, 0)
-        return corpus.in_groups(corpus.windows(None, Store(), None).calibration)
+        corpus = Corpus(model, tokenizer, TEXT, Options(4, length, False, 0))
+        return corpus.in_groups(corpus.windows(None, Snapshots(), None).calibration)
 
     (whole,), varied = groups(256), groups(None)
     assert [each.shape for each in varied] == [(1, 256), (4, 64), (8, 32), (18, 16)]

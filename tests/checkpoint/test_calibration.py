@@ -11,10 +11,10 @@ import transformers
 
 import nmsparse as nm
 from nmsparse._calibration import memory
-from nmsparse._calibration.fit import distillation, pruner
+from nmsparse._calibration.fit import distillation
 from nmsparse.checkpoint import prune_checkpoint, unpack_checkpoint
 from nmsparse.checkpoint.read import shards
-from nmsparse.pruning.layer import prune_with_mask
+from nmsparse.pruning.pruner import Pruner
 from tests.tiny_models import contents, make_model, make_text, make_tokenizer, save_model, stored_tensors
 
 
@@ -90,16 +90,16 @@ def test_gpt2_as_first_published_has_no_prefix_and_keeps_its_buffers(tmp_path, p
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_an_interrupted_job_resumes_at_its_last_finished_block(tmp_path, prune, monkeypatch, packed):
-    def interrupt(done, total):
-        if done == total - 2:
+    def interrupt(phase, done, total):
+        if (phase, done) == ("Pruning", total - 2):
             raise KeyboardInterrupt
 
     save_model(tmp_path / "in", make_model("llama", num_hidden_layers=3).bfloat16())
     prune("whole", packed=packed)
     with pytest.raises(KeyboardInterrupt):
-        prune(progress=interrupt, packed=packed)
-    calls = []
-    monkeypatch.setattr(pruner, "prune_with_mask", lambda w, **o: calls.append(w) or prune_with_mask(w, **o))
+        prune(on_step=interrupt, packed=packed)
+    calls, solve = [], Pruner.prune
+    monkeypatch.setattr(Pruner, "prune", lambda *arguments: calls.append(1) or solve(*arguments))
     prune(packed=packed)
     assert len(calls) == 4  # the distinct inputs of one block
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")

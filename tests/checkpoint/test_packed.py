@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import nmsparse as nm
 from nmsparse.checkpoint import check_checkpoint, pack_checkpoint, prune_checkpoint, unpack_checkpoint
-from nmsparse.checkpoint.read import tensors
+from nmsparse.packed import encodings
 from tests.tiny_models import (
     contents,
     make_model,
@@ -221,7 +221,7 @@ def test_a_quantised_model_is_not_packed(tmp_path):
 
 
 def test_what_was_packed_wrongly_is_caught_in_the_saved_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "pack", lambda w, *pattern, **options: nm.pack(-w, *pattern, **options))
+    monkeypatch.setattr(encodings, "pack", lambda w, *pattern, **options: nm.pack(-w, *pattern, **options))
     with pytest.raises(ValueError, match="does not unpack to the weights that were packed"):
         prune_checkpoint(save_sharded(tmp_path / "in"), tmp_path / "out", 2, 4, packed=True)
     assert not (tmp_path / "out").exists()

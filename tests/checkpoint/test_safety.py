@@ -16,8 +16,8 @@ import safetensors.numpy
 
 import nmsparse as nm
 from nmsparse.checkpoint import check_checkpoint, prune_checkpoint
-from nmsparse.checkpoint.write import writer
 from nmsparse.cli import main
+from nmsparse.pruning.pruner import Pruner
 from tests.tiny_models import contents, save_sharded, save_tensors, weights
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*fork\(\)")
@@ -217,7 +217,7 @@ def swap_in_other_weights(path):
 def test_a_source_that_changes_during_a_run_is_never_published(source, out, expected, name, at):
     with pytest.raises(ValueError, match=f"{name} changed while the job was reading"):
         prune_checkpoint(
-            source, out, 2, 4, progress=lambda done, _: done == at and flip_last_byte(source / name)
+            source, out, 2, 4, on_step=lambda _, done, __: done == at and flip_last_byte(source / name)
         )
     assert [path.name for path in out.iterdir()] == ["nmsparse-unfinished"]
     flip_last_byte(source / name)  # as it was, so nothing that was made from the other may be kept
@@ -318,7 +318,7 @@ def test_links_in_the_destination_are_not_written_through(source, out, tmp_path,
 
 def test_two_runs_cannot_share_a_destination(source, out, expected, capsys):
     statuses = []
-    prune_checkpoint(source, out, 2, 4, progress=lambda *_: statuses.append(prune(source, out, "--force")))
+    prune_checkpoint(source, out, 2, 4, on_step=lambda *_: statuses.append(prune(source, out, "--force")))
     assert statuses == [1] * 6
     assert "another process is writing" in capsys.readouterr().err
     assert contents(out) == expected
@@ -326,7 +326,7 @@ def test_two_runs_cannot_share_a_destination(source, out, expected, capsys):
 
 @pytest.mark.parametrize("axis", [-1, -2])
 def test_a_mask_that_holds_one_way_only_is_caught_in_the_saved_file(source, out, monkeypatch, axis):
-    monkeypatch.setattr(writer, "mask_solver", lambda n, m, *_: lambda w: nm.nm_mask(w, n, m, axis=axis))
+    monkeypatch.setattr(Pruner, "mask_of", lambda *_: lambda w, **options: nm.nm_mask(w, 2, 4, axis=axis))
     with pytest.raises(ValueError, match="is not transposable 2:4"):
         prune_checkpoint(source, out, 2, 4)
     assert not out.exists()
@@ -337,7 +337,7 @@ def test_any_executor_gives_the_same_files(source, out, expected, pool):
     progress = []
     with pool(2) as executor:
         prune_checkpoint(
-            source, out, 2, 4, executor=executor, progress=lambda *counts: progress.append(counts)
+            source, out, 2, 4, executor=executor, on_step=lambda _, *counts: progress.append(counts)
         )
     assert contents(out) == expected
     assert progress == [(done, 6) for done in range(1, 7)]

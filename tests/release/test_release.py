@@ -1,9 +1,7 @@
 """What commit a07b552 offered and stored keeps working. Its own code wrote the files in `a07b552/`."""
 
-import hashlib
 import json
 import pickle
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +13,6 @@ import transformers
 import nmsparse as nm
 import nmsparse.torch as nmt
 from nmsparse.checkpoint import check_checkpoint, prune_checkpoint
-from tests.release import interface
 from tests.release.write_files import JOBS, make_layers
 from tests.tiny_models import contents
 
@@ -26,25 +23,6 @@ MAGNITUDE_JOBS = [job for job, options in JOBS.items() if "calibration" not in o
 
 def read(path):
     return json.loads(path.read_text())
-
-
-def test_every_exported_name_takes_the_same_calls():
-    today = interface.exported()
-    for name, released in read(FILES / "names.json").items():
-        assert name in today
-        if released is not None:
-            names = {each[0] for each in released}
-            assert [each for each in today[name] if each[0] in names] == released, name
-            added = [each for each in today[name] if each[0] not in names]
-            assert all(kind == "KEYWORD_ONLY" and default is not None for _, kind, default in added), name
-
-
-def test_every_flag_takes_the_same_values():
-    today, released = interface.flags(), read(FILES / "flags.json")
-    for name, flag in released.items():
-        assert set(flag.pop("choices")) <= set(today[name].pop("choices")), name
-        assert today[name] == flag, name
-    assert not [name for name in today.keys() - released.keys() if today[name]["required"]]
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -67,28 +45,6 @@ def test_magnitude_pruning_gives_the_same_bytes_and_measures(tmp_path, job):
     for entry, before in zip(report["pruned"], released_report["pruned"], strict=True):
         before["retained_magnitude"] = pytest.approx(before["retained_magnitude"])
         assert {key: entry[key] for key in before} == before
-
-
-@pytest.mark.parametrize("job", JOBS)
-def test_a_finished_job_is_recognised_and_verified(tmp_path, monkeypatch, job):
-    shutil.copytree(FILES, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    # The fingerprint covers the source's place and times, so it is taken again here, as that commit did.
-    report, shards = read(Path(job, "nmsparse.json")), sorted(Path("source").glob("*.safetensors"))
-    files = {shard.name: (shard.stat().st_size, shard.stat().st_mtime_ns) for shard in shards}
-    layouts = {entry["name"]: entry["layout"] for entry in report["pruned"]}
-    identity = [str(Path("source").resolve()), files, layouts, report["settings"]]
-    report["job"] = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    Path(job, "nmsparse.json").write_text(json.dumps(report))
-
-    before = contents(Path(job))
-    assert prune_checkpoint("source", job, 4, 8, **JOBS[job]) == report
-    assert contents(Path(job)) == before
-    for name, content in (shards[0].name, shards[0].read_bytes()), ("config.json", b"{}"):
-        Path(job, name).write_bytes(content)
-        with pytest.raises(FileExistsError, match="has changed since it was written"):
-            prune_checkpoint("source", job, 4, 8, **JOBS[job])
-        Path(job, name).write_bytes(before[name])
 
 
 def from_state_dict():

@@ -3,7 +3,6 @@
 A folder is written once and never changed. A later release with a new format gets a folder of its own.
 """
 
-import json
 import os
 import pickle
 import shutil
@@ -20,7 +19,6 @@ from torch import nn
 import nmsparse as nm
 import nmsparse.torch as nmt
 from nmsparse.checkpoint import prune_checkpoint
-from tests.release import interface
 from tests.tiny_models import make_model, make_text, save_model
 
 JOBS = {
@@ -75,9 +73,6 @@ def write_layers(folder):
 
 def main(folder):
     folder.mkdir()
-    for name, entries in ("names", interface.exported()), ("flags", interface.flags()):
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     write_checkpoints(folder)
     write_layers(folder)
 

@@ -22,6 +22,9 @@ from transformers.quantizers import auto
 import nmsparse as nm
 import nmsparse.torch as nmt
 import nmsparse.transformers
+from nmsparse._core.scheme import Scheme
+from nmsparse._hf import saving
+from nmsparse.checkpoint import check_checkpoint
 from nmsparse.packed import encodings
 from nmsparse.torch import _pretrained
 from nmsparse.torch.layer import StructuredLinear
@@ -69,8 +72,8 @@ def write_twins(folder, model, chosen, transposed=False, rename=str):
         if w.ndim == 2 and chosen(name):
             w *= nm.transposable_mask(w, 2, 4)
             p = nm.pack(w.T if transposed else w, 2, 4)
-            packed |= {name: p.values, encodings.bitmap_key(name): p.bitmap}
-            entries[name] = encodings.PackedTensor(p.shape, 2, 4, True, transposed)
+            packed |= {name: p.values, f"{name}_bitmap": p.bitmap}
+            entries[name] = encodings.Encoding(p.shape, Scheme(2, 4), transposed)
     assert entries
     described = config | {"quantization_config": encodings.describe(entries)}
     return write(folder / "dense", config, dense), write(folder / "packed", described, packed)
@@ -349,7 +352,7 @@ def test_a_dense_model_from_a_packed_config_is_saved_as_dense(llama, tmp_path):
 
 def test_the_command_is_told_of_layers_that_it_cannot_read(mixed):
     with pytest.raises(ValueError, match=r"only nmsparse\.transformers loads"):
-        encodings.packed_tensors(read(mixed)[0]["quantization_config"], mixed)
+        check_checkpoint(mixed, 2, 4)
 
 
 def test_what_would_not_load_is_not_saved(tmp_path):
@@ -434,7 +437,7 @@ def test_random_damage_is_named_or_leaves_a_model_that_runs(mixed, tmp_path):
 
 def test_other_models_are_saved_as_before(tmp_path):
     model = make_model("llama")
-    nmsparse.transformers._saving.register()
+    saving.register()
     assert not hasattr(transformers.PreTrainedModel.save_pretrained.__wrapped__, "knows_nmsparse")
     model.save_pretrained(tmp_path, True, None)
     assert type(load(tmp_path).model.layers[0].mlp.up_proj) is nn.Linear

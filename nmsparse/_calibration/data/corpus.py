@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.checks import check_integer
-from ..store import Store
+from ..._hf.models import is_causal, require_causal
+from ..options import WINDOWS_PER_STEP, Options
+from ..snapshots import Snapshots
 from ..trace.runner import Runner, require_known_tokens
-from ..trace.structure import is_causal
 from . import prompts
 from .sampling import sample_windows
 from .windows import Frame, Text, describe_windows, tokens_of, window_length
 
 MAX_TOKENS = 1 << 24
-WINDOWS_PER_STEP = 2
 
 _LENGTH = 256
 _WINDOWS, _FEWEST_WINDOWS, _HELD_OUT = 128, 32, 4
@@ -54,17 +54,10 @@ class _Mix(NamedTuple):
 class Corpus:
     """Reads and checks the text at once. The model writes its share only in `windows`."""
 
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        text: Text | None,
-        count: int | None,
-        length: int | None,
-        self_calibration: bool,
-        steps: int,
-    ) -> None:
-        self._tokenizer, self.is_sampled = tokenizer, self_calibration
+    def __init__(self, model: Any, tokenizer: Any, text: Text | None, options: Options) -> None:
+        count, length, self_calibration, steps, _ = self.options = options
+        require_causal(model, self_calibration=self_calibration, distillation=steps)
+        self._tokenizer = tokenizer
         self._chat_opening = prompts.chat_opening(tokenizer) if self_calibration else []
         # A long system prompt comes on top of the usual length.
         extra = len(self._chat_opening) if 4 * len(self._chat_opening) > _LENGTH else 0
@@ -88,8 +81,7 @@ class Corpus:
         sizes = [wanted, _HELD_OUT, max(0, min(steps * WINDOWS_PER_STEP, MAX_TOKENS // self.length) - wanted)]
         shares = [0 if text is None else self._text_share(size) for size in sizes]
         span = min(_SPREAD * (shares[0] + shares[1]), MAX_TOKENS // self.length) if count is None else 0
-        self._tokens = [] if text is None else self._read(text, shares, span)
-        windows = self._frame.cut(self._tokens, self.length)
+        windows = self._frame.cut([] if text is None else self._read(text, shares, span), self.length)
         if len(windows) > shares[0]:
             order = torch.randperm(min(span, len(windows)), generator=torch.Generator().manual_seed(0))
             windows[: len(order)] = windows[order]
@@ -105,15 +97,7 @@ class Corpus:
         rest = describe_windows(torch.cat([mix.text for mix in others]))["tokens_sha256"]
         settings = describe_windows(own.text) | {"windows": own.size, "other_tokens_sha256": rest}
         written = {"own_questions": own.questions, "own_chats": own.chats, "own_texts": own.plain}
-        return settings | (written if self.is_sampled else {})
-
-    @property
-    def first_release_settings(self) -> dict[str, Any] | None:
-        """`settings` as the first release had them: fewer windows, cut from the tokens as they come."""
-        needed = self._fewest * self.length
-        if self.is_sampled or len(self._tokens) < needed:
-            return None
-        return describe_windows(torch.tensor(self._tokens[:needed]).reshape(-1, self.length))
+        return settings | (written if self.options.self_calibration else {})
 
     @property
     def calibration_tokens(self) -> int:
@@ -127,12 +111,12 @@ class Corpus:
             [[start[-1] for start in itertools.islice(itertools.cycle(plain.starts), self.length)]]
         )
 
-    def windows(self, runner: Runner, store: Store, on_step: Callable[[int, int], None]) -> Windows:
+    def windows(self, runner: Runner, snapshots: Snapshots, on_step: Callable[[int, int], None]) -> Windows:
         """The calibration and held-out windows are the same with or without distillation."""
         own, held_out, more = self._mixes
         counts = [*map(operator.add, own[1:], held_out[1:]), *more[1:]]
         orders = list(zip(self._forms * 2, counts, strict=True))
-        written = sample_windows(runner, self._tokenizer, orders, self.length, store, on_step)
+        written = sample_windows(runner, self._tokenizer, orders, self.length, snapshots, on_step)
         ours, theirs = zip(
             *(w.tensor_split([count]) for w, count in zip(written, own[1:], strict=False)), strict=True
         )
@@ -169,14 +153,14 @@ class Corpus:
         return fewest, count
 
     def _text_share(self, size: int) -> int:
-        if not self.is_sampled:
+        if not self.options.self_calibration:
             return size
         share = 1 - _QUESTION_SHARE - _CHAT_SHARE if self._chat_opening else _TEXT_SHARE_WITHOUT_CHATS
         return max(int(size * share), min(size, 1))
 
     def _read(self, text: Text, shares: list[int], span: int) -> list[int]:
         """Too little text is an error, and so is a fault in a file before there is enough."""
-        fewest = 1 if self.is_sampled else self._fewest
+        fewest = 1 if self.options.self_calibration else self._fewest
         needed, tokens = self._frame.tokens_for(fewest, self.length), []
         wanted = max(self._frame.tokens_for(max(sum(shares), span), self.length), fewest * self.length)
         try:
@@ -196,7 +180,7 @@ class Corpus:
         return tokens
 
     def _mix(self, text: torch.Tensor, size: int) -> _Mix:
-        if not self.is_sampled:
+        if not self.options.self_calibration:
             return _Mix(text[:size], 0, 0, 0)
         if not self._chat_opening:
             return _Mix(text, 0, 0, size - len(text))

@@ -4,11 +4,12 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
-import transformers
 
-from ...torch._overrides import holding, seeded
-from ..memory import WIDE, Need, wide_bytes
-from ..store import Store
+from ..._hf.models import generate
+from ...torch._state import override_tensors
+from ..memory import WIDE, MemoryNeed, wide_bytes
+from ..snapshots import Snapshots
+from ..trace.modes import seeded
 from ..trace.runner import Runner
 from .prompts import Form, special_tokens
 
@@ -17,14 +18,14 @@ _LONGEST_QUESTION = 0.6  # of its piece
 _QUESTION_MARKS = "?\N{FULLWIDTH QUESTION MARK}"
 
 
-def sampling_need(runner: Runner, length: int) -> Need:
+def sampling_need(runner: Runner, length: int) -> MemoryNeed:
     """The blocks, and beside them nothing less than the head and one batch of hidden states."""
     table = runner.model.get_input_embeddings().weight
     floor = (
         wide_bytes([*runner.in_blocks.values(), table]) + WIDE * _WINDOWS_AT_ONCE * length * table.shape[1]
     )
     advice = "calibration on a text alone holds one block at a time"
-    return Need("self-calibration, which holds the whole model,", floor, runner.device, advice)
+    return MemoryNeed("self-calibration, which holds the whole model,", floor, runner.device, advice)
 
 
 def sample_windows(
@@ -32,7 +33,7 @@ def sample_windows(
     tokenizer: Any,
     orders: Sequence[tuple[Form | None, int]],
     length: int,
-    store: Store,
+    snapshots: Snapshots,
     on_step: Callable[[int, int], None],
 ) -> list[torch.Tensor]:
     """So many windows of each form, whatever the later orders are. A stored batch is not written again."""
@@ -42,14 +43,14 @@ def sample_windows(
         if form and count
         for number, size in enumerate(_batch_sizes(form, count, length))
     }
-    stored = {seed: store.load(f"samples-{seed}") for seed in batches}
-    samples = {seed: torch.from_numpy(arrays["tokens"]) for seed, arrays in stored.items() if arrays}
+    stored = {seed: snapshots.load(f"samples-{seed}") for seed in batches}
+    samples = {seed: saved["tokens"] for seed, saved in stored.items() if saved}
     if missing := {seed: batch for seed, batch in batches.items() if seed not in samples}:
         done, total = 0, sum(size for _, size in missing.values()) * length
         with (
             sampling_need(runner, length).met(),
             runner.outside(wide=True),
-            holding(runner.model, runner.load_blocks()),
+            override_tensors(runner.model, runner.load_blocks()),
         ):
             for seed, (form, size) in missing.items():
 
@@ -58,7 +59,7 @@ def sample_windows(
 
                 with seeded(seed, runner.device):
                     samples[seed] = _sample(runner, tokenizer, form, size, length, on_share)
-                store.save(f"samples-{seed}", {"tokens": samples[seed].numpy()})
+                snapshots.save(f"samples-{seed}", {"tokens": samples[seed]})
                 on_step(done := done + size * length, total)
     nothing = torch.empty(0, length, dtype=torch.long)
     return [
@@ -116,26 +117,9 @@ def _sample(
         return torch.zeros_like(scores).scatter_(1, chosen, 1.0)
 
     if missing := len(form.opening) + tokens - written.shape[1]:
-        written = _generate(runner.model, written.to(runner.device), missing, choose).cpu()
+        written = generate(
+            runner.model, written.to(runner.device), missing, use_cache=True, logits_processor=[choose]
+        ).cpu()
     opening, separator = (written.new_tensor(part) for part in (form.opening, form.separator))
     body = torch.cat([written[:, len(opening) :], separator.expand(len(written), -1)], 1)
     return torch.cat([opening.expand(count, -1), body.view(count, -1)], 1)[:, :length].contiguous()
-
-
-def _generate(
-    model: Any, tokens: torch.Tensor, count: int, choose: Callable[..., torch.Tensor]
-) -> torch.Tensor:
-    # `generate` fills in whatever is not set here from the model's own settings, which stop at a turn's end.
-    writer = model.get_base_model() if hasattr(model, "get_base_model") else model
-    own, writer.generation_config = writer.generation_config, transformers.GenerationConfig()
-    try:
-        return writer.generate(
-            input_ids=tokens,
-            attention_mask=torch.ones_like(tokens),
-            do_sample=False,
-            max_new_tokens=count,
-            use_cache=True,
-            logits_processor=transformers.LogitsProcessorList([choose]),
-        )
-    finally:
-        writer.generation_config = own

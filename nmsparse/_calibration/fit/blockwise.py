@@ -5,23 +5,26 @@ from functools import partial
 
 import torch
 
-from ...torch._overrides import State, evaluating, replaced, widen_all
-from ..memory import WIDE, Need, spare_memory, wide_bytes
+from ...pruning.pruner import Pruner
+from ...torch._state import State, replaced, widen_all
+from ..memory import WIDE, MemoryNeed, spare_memory, wide_bytes
+from ..trace.modes import evaluating
 from ..trace.replay import Outline, Replay
 from ..trace.runner import Runner
 from ..trace.weights import Weight
-from .layerwise import Calibrator
-from .pruner import PrunedWeight, Pruner
+from .layerwise import Calibrator, Result
 from .streams import Stream
 
 
-def calibration_need(runner: Runner, tokens: int, weights: Mapping[str, Weight], pruner: Pruner) -> Need:
+def calibration_need(
+    runner: Runner, tokens: int, weights: Mapping[str, Weight], pruner: Pruner
+) -> MemoryNeed:
     """The hidden states of each stream, the largest block dense and pruned, and the largest solve."""
     width = getattr(runner.model.config.get_text_config(), "hidden_size", 0)
     block = max(wide_bytes(runner.parts[name].values()) for name in runner.blocks)
     solve = max(each.gram_values(copies=1 + 3 * pruner.moves_weights) for each in weights.values())
     floor = ((1 + pruner.moves_weights) * tokens * width + solve) * WIDE + 2 * block
-    return Need("calibration", floor, runner.device, "use fewer or shorter windows")
+    return MemoryNeed("calibration", floor, runner.device, "use fewer or shorter windows")
 
 
 def prune_blocks(
@@ -32,7 +35,7 @@ def prune_blocks(
     pruner: Pruner,
     pruned_already: Callable[[Collection[str]], State],
     on_weight: Callable[[str], None],
-) -> Iterator[tuple[str, dict[str, PrunedWeight]]]:
+) -> Iterator[tuple[str, dict[str, Result]]]:
     """Yield each block that has some of the `weights`, with those pruned. The model is not changed.
 
     The `groups` of windows run through the pruned blocks and, to aim at those, the dense ones too.
@@ -43,7 +46,7 @@ def prune_blocks(
     need, left = calibration_need(runner, sum(map(torch.numel, groups)), weights, pruner), dict(weights)
     replays = [Replay(runner, groups, outline) for _ in range(1 + pruner.moves_weights)]
 
-    def pass_block(block: str, own: Mapping[str, Weight]) -> dict[str, PrunedWeight]:
+    def pass_block(block: str, own: Mapping[str, Weight]) -> dict[str, Result]:
         dense = runner.load_wide(block)
         pruned = replaced(dense, widen_all(pruned_already(dense), runner.device))
         streams = [
@@ -51,11 +54,7 @@ def prune_blocks(
             for tensors, replay in ((pruned, replays[0]), (dense, replays[-1]))
         ]
         calibrator = Calibrator(
-            own,
-            pruner,
-            streams[0],
-            streams[1],
-            lambda name: runner.load(block, [name])[name],
+            own, pruner, streams[0], streams[1], lambda name: runner.load(block, [name])[name]
         )
         results = calibrator.run(runner.model, allowance, on_weight) if own else {}
         for stream, replay in zip(streams, replays if left else (), strict=False):

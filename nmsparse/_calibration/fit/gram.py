@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from ...pruning.layer import Pruned
+from ..._core.bundle import Pruned
+from ...pruning.rescaling import Rescaling
 
 _STRIP_ROWS = 256
 # The pull toward W, as a share of each input's energy: this times inputs over tokens, within limits.
@@ -58,13 +59,14 @@ class Moments:
 
         The inputs are scaled to one energy, or the solvers' damping would follow the few largest.
         """
-        h, scales = self.gram(), self._scales()
-        undamped = h.div_(scales).div_(scales[:, None]).diagonal().clone()
+        h, rescaling = self.gram(), Rescaling(self._scales())
+        rescaling.apply(h)
+        undamped = h.diagonal().clone()
         h.diagonal().add_(min(_MOST_PULL, max(_LEAST_PULL, _PULL * len(h) / max(self.tokens, 1))))
-        weights, mask = prune(self._moved(scales), h)
+        pruned = prune(self._moved(rescaling.scales), h)
         h.diagonal().copy_(undamped)
-        h.mul_(scales).mul_(scales[:, None])
-        return Pruned(weights / scales, mask)
+        rescaling.undo(h)
+        return pruned.divide_columns(rescaling.scales)
 
     def energy(self, matrix: torch.Tensor) -> float:
         """|Z matrixᵀ|², with every token in full."""

@@ -2,28 +2,48 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ..._core.bundle import Pruned
+from ...pruning.pruner import Pruner
+from ...torch._state import narrow
 from ..memory import return_freed_memory
-from ..trace.matmuls import ProductFinder
+from ..trace.matmuls import MatmulFinder
 from ..trace.stages import Stage
 from ..trace.weights import Piece, Weight
 from .gram import Moments
-from .pruner import PrunedWeight, Pruner, narrow
 from .streams import Allowance, Stream, agree, tensors_in
 
 # An expert with fewer tokens than this for each of its inputs is pruned by magnitude.
 _FEWEST_TOKENS_PER_INPUT = 0.25
 
 
+class Result(NamedTuple):
+    """A weight pruned, in its own dtype, and its relative reconstruction error.
+
+    `by_magnitude` marks each of the weight's `rows` that the batches left uncalibrated.
+    """
+
+    pruned: Pruned
+    error: float
+    by_magnitude: torch.Tensor
+
+
+def shortfall(by_magnitude: torch.Tensor) -> str:
+    """Why the marked part of a weight was not calibrated."""
+    share = int(by_magnitude.count_nonzero()) / by_magnitude.numel()
+    return "too few tokens reached " + ("it" if share == 1 else f"{share:.0%} of it")
+
+
 @dataclass
 class _Progress:
     """How far a weight has been pruned."""
 
-    mask: torch.Tensor
+    pruned: Pruned
     is_calibrated: torch.Tensor
     inputs_axis: int | None
     is_reached: bool = False
@@ -53,13 +73,11 @@ class Calibrator:
         self._dtypes = {name: own(name).dtype for name in weights}
         self._progress: dict[str, _Progress] = {}
 
-    def run(
-        self, model: nn.Module, allowance: int, on_weight: Callable[[str], None]
-    ) -> dict[str, PrunedWeight]:
+    def run(self, model: nn.Module, allowance: int, on_weight: Callable[[str], None]) -> dict[str, Result]:
         """`allowance` is the memory for outputs that later stages would otherwise compute again."""
-        survey, output = self._pruned.survey(self._finder(self._pruned))
-        stages, can_check = survey.stages(self._weights), bool(tensors_in(output))
-        del survey, output
+        trace, output = self._pruned.trace(self._finder(self._pruned))
+        stages, can_check = trace.stages(self._weights), bool(tensors_in(output))
+        del trace, output
         owners = {
             ".".join(name.split(".")[:end]) for name in self._weights for end in range(1, name.count(".") + 1)
         }
@@ -83,39 +101,38 @@ class Calibrator:
             for name in stage.names:
                 weight, tensor = self._weights[name], self._dense.tensors[name]
                 # Pages that are not written yet take no memory during the solve, which is the peak.
-                self._pruned.replace({name: torch.empty_like(tensor)})
+                empty = Pruned(torch.empty_like(tensor), torch.empty_like(tensor, dtype=torch.bool))
                 is_calibrated = torch.zeros(weight.rows, dtype=torch.bool)
-                mask = torch.empty_like(tensor, dtype=torch.bool)
-                self._progress[name] = _Progress(mask, is_calibrated, weight.inputs_axis)
+                self._progress[name] = _Progress(empty, is_calibrated, weight.inputs_axis)
             while gathered:
                 self._prune_calibrated(*gathered.popitem())
             for name in stage.names:
-                if self._stays_dense(name):
-                    self._pruned.replace({name: self._dense.tensors[name]})
-                else:
+                if not self._stays_dense(name):
                     for piece in self._uncalibrated(name):
                         self._prune([piece], None)
                 on_weight(name)
 
     def _stays_dense(self, name: str) -> bool:
         """An expert that got no tokens is still one of a mixture that is pruned."""
-        return self._leaves_unreached and not (self._progress[name].is_reached or self._weights[name].team)
+        return self._leaves_unreached and not (
+            self._progress[name].is_reached or self._weights[name].expert_group
+        )
 
-    def _finder(self, stream: Stream) -> ProductFinder:
+    def _finder(self, stream: Stream) -> MatmulFinder:
         unpruned = {name: weight for name, weight in self._weights.items() if name not in self._progress}
-        return ProductFinder(unpruned, stream.tensors, self._pruner.m, self._pruner.transposable)
+        return MatmulFinder(unpruned, stream.tensors)
 
     def _gather(self, stage: Stage) -> dict[tuple[Piece, ...], Moments]:
         """The moments of each input in the stage, by the pieces that read it."""
         # Each model routes the tokens in its own way, so an expert's inputs have no dense counterparts.
-        is_paired = self._pruner.moves_weights and not self._weights[stage.names[0]].team
+        is_paired = self._pruner.moves_weights and not self._weights[stage.names[0]].expert_group
         finders = {stream: self._finder(stream) for stream in (self._dense, self._pruned)}
         gathered: dict[tuple[Piece, ...], Moments] = {}
         for number in range(self._pruned.count):
-            ours = self._pruned.tap(number, finders[self._pruned], stage)
+            ours = self._pruned.hook(number, finders[self._pruned], stage)
             xs, residual = [None] * len(ours.inputs), None
             if is_paired:
-                theirs = self._dense.tap(number, finders[self._dense], stage)
+                theirs = self._dense.hook(number, finders[self._dense], stage)
                 if [(p, x.shape) for p, x in theirs.inputs] == [(p, z.shape) for p, z in ours.inputs]:
                     xs = [x for _, x in theirs.inputs]
                     if theirs.residual is not None and ours.residual is not None:
@@ -131,14 +148,14 @@ class Calibrator:
 
     def _prune_calibrated(self, pieces: tuple[Piece, ...], moments: Moments) -> None:
         """Pieces with one input are pruned as one tall matrix, and so share the factorisation too."""
-        first, progress = pieces[0], self._progress[pieces[0].name]
+        first, progress, weight = pieces[0], self._progress[pieces[0].name], self._weights[pieces[0].name]
         for piece in pieces:
             self._progress[piece.name].is_reached = True
         if progress.inputs_axis is None:
             progress.inputs_axis = first.inputs_axis
         is_starved = moments.tokens < _FEWEST_TOKENS_PER_INPUT * moments.w.shape[1]
-        is_crosswise = not self._pruner.transposable and first.inputs_axis != progress.inputs_axis
-        if is_crosswise or (is_starved and self._weights[first.name].team):
+        is_crosswise = not weight.scheme.transposable and first.inputs_axis != progress.inputs_axis
+        if is_crosswise or (is_starved and weight.expert_group):
             return
         self._prune(pieces, moments)
         for piece in pieces:
@@ -159,28 +176,42 @@ class Calibrator:
 
     def _prune(self, pieces: Sequence[Piece], moments: Moments | None) -> None:
         """Without moments, one piece by magnitude."""
+
+        def prune(w: torch.Tensor, gram: torch.Tensor | None) -> Pruned:
+            return self._pruner.prune(w, self._weights[pieces[0].name].scheme, gram)
+
         try:
             if moments is None:
-                pruned = self._pruner.prune(pieces[0].read(self._dense.tensors[pieces[0].name]), None)
-            elif self._pruner.moves_weights:
-                pruned = moments.fit(self._pruner.prune)
+                pruned = prune(pieces[0].read(self._dense.tensors[pieces[0].name]), None)
             else:
-                pruned = self._pruner.prune(moments.w, moments.gram())
+                pruned = (
+                    moments.fit(prune) if self._pruner.moves_weights else prune(moments.w, moments.gram())
+                )
         except ValueError as cause:
             raise ValueError(f"while pruning {', '.join(p.name for p in pieces)}: {cause}") from cause
         lengths = [len(piece.view(self._dense.tensors[piece.name])) for piece in pieces]
-        for piece, weights, mask in zip(pieces, *(whole.split(lengths) for whole in pruned), strict=True):
-            # Rounded now, so that later layers make up for that too.
-            piece.write(self._pruned.tensors[piece.name], narrow(weights, self._dtypes[piece.name]))
-            piece.write(self._progress[piece.name].mask, mask)
+        for piece, own in zip(pieces, pruned.split_rows(lengths), strict=True):
+            self._put(piece, own)
 
-    def _result(self, name: str) -> PrunedWeight:
+    def _put(self, piece: Piece, solved: Pruned) -> None:
+        """Into its weight's bundle and the pruned stream. Rounded now, so later layers make up for that."""
+        progress, dtype = self._progress[piece.name], self._dtypes[piece.name]
+        solved, whole = solved.map(lambda array: narrow(array, dtype).to(array.dtype)), progress.pruned
+        piece.write(whole.weight, solved.weight)
+        piece.write(whole.mask, solved.mask)
+        progress.pruned = replace(
+            solved if piece.inputs_axis else solved.T, weight=whole.weight, mask=whole.mask
+        )
+        self._pruned.replace({piece.name: progress.pruned.to_dense()})
+
+    def _result(self, name: str) -> Result:
         progress, before, after = self._progress[name], self._dense.tensors[name], self._pruned.tensors[name]
-        lost, whole = progress.lost, progress.whole
+        lost, whole, dtype = progress.lost, progress.whole, self._dtypes[name]
         if not progress.is_calibrated.any():  # all inputs count alike
             lost, whole = (float(w.double().square().sum()) for w in (before - after, before))
-        if self._pruner.moves_weights:
-            weights = after.to(self._dtypes[name])
-        else:  # float64 has digits that `after` lacks
-            weights = self._own(name).detach().to(after.device).masked_fill(~progress.mask, 0)
-        return PrunedWeight(weights, progress.mask, lost / whole if whole else 0.0, ~progress.is_calibrated)
+        pruned = progress.pruned.map(lambda array: array.to(dtype) if array.is_floating_point() else array)
+        if dtype == torch.float64 and not self._pruner.moves_weights:  # it has digits that `after` lacks
+            pruned = replace(
+                pruned, weight=self._own(name).detach().to(after.device).masked_fill(~pruned.mask, 0)
+            )
+        return Result(pruned, lost / whole if whole else 0.0, ~progress.is_calibrated)

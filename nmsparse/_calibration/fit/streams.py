@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...torch._overrides import State, holding, replaced, seeded, standing_in
+from ...torch._state import State, override_tensors, replaced
 from ..memory import return_freed_memory
-from ..trace.matmuls import ProductFinder
-from ..trace.stages import Stage, Stop, Survey, Tap
+from ..trace.matmuls import MatmulFinder
+from ..trace.modes import override_forward, seeded
+from ..trace.stages import Hook, Stage, Stop, Trace
 
 _TOLERANCE = 1e-4  # of the largest value: the same operations run, though a GPU may add in another order
 
@@ -79,34 +80,34 @@ class Stream:
         """From now on keep these submodules' outputs once they are settled, and forget all others."""
         self._modules, self._memos = modules, [_Memo(allowance) for _ in range(self.count)]
 
-    def tap(self, number: int, finder: ProductFinder, stage: Stage) -> Tap:
+    def hook(self, number: int, finder: MatmulFinder, stage: Stage) -> Hook:
         """Run a batch as far as the stage needs. `finder` has the weights that are not pruned yet."""
-        tap = Tap(finder, stage, self._memos[number].unsettle)
-        with self._recalling(number, keeps=True), suppress(Stop), tap:
+        hook = Hook(finder, stage, self._memos[number].unsettle)
+        with self._recalling(number, keeps=True), suppress(Stop), hook:
             self._call(number)
-        return tap
+        return hook
 
     def output(self, number: int, *, afresh: bool = False) -> Any:
         # Watched like the other runs, since PyTorch then fuses less, and so rounds differently.
-        idle = Tap(ProductFinder({}, {}, 1, True), Stage([]), lambda: None)
+        idle = Hook(MatmulFinder({}, {}), Stage([]), lambda: None)
         with nullcontext() if afresh else self._recalling(number, keeps=False), idle:
             return self._call(number)
 
-    def survey(self, finder: ProductFinder) -> tuple[Survey, Any]:
+    def trace(self, finder: MatmulFinder) -> tuple[Trace, Any]:
         """Watch the first batch's whole run, and return its output too."""
-        with Survey(finder) as survey:
-            return survey, self._call(0)
+        with Trace(finder) as trace:
+            return trace, self._call(0)
 
     def _call(self, number: int) -> Any:
         return_freed_memory()
-        with holding(self._model, self.tensors), seeded(number, self.device):
+        with override_tensors(self._model, self.tensors), seeded(number, self.device):
             return self._run(number)
 
     @contextmanager
     def _recalling(self, number: int, *, keeps: bool) -> Iterator[None]:
         memo = self._memos[number]
         memo.start(keeps=keeps)
-        with standing_in({module: partial(memo.call, module) for module in self._modules}):
+        with override_forward({module: partial(memo.call, module) for module in self._modules}):
             yield
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ...torch._overrides import widen
+from ...torch._state import widen
 
 _SLICE_VALUES = 1 << 22
 

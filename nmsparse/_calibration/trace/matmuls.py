@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...torch._overrides import State
+from ...torch._state import State
 from .weights import Piece, Weight
 
 _aten = torch.ops.aten
@@ -26,11 +26,11 @@ class Product(NamedTuple):
     is_whole_result: bool = False  # the operation's result is just these rows
 
 
-class ProductFinder:
-    """`tensors` holds the weights, each contiguous. A piece counts only if groups of `m` fit into it."""
+class MatmulFinder:
+    """`tensors` holds the weights, each contiguous. A piece counts only if whole groups fit into it."""
 
-    def __init__(self, weights: Mapping[str, Weight], tensors: State, m: int, transposable: bool) -> None:
-        self._weights, self._m, self._transposable = weights, m, transposable
+    def __init__(self, weights: Mapping[str, Weight], tensors: State) -> None:
+        self._weights = weights
         self._by_storage: dict[int, State] = {}
         for name in weights:
             self._by_storage.setdefault(storage_of(tensors[name]), {})[name] = tensors[name]
@@ -45,10 +45,10 @@ class ProductFinder:
         return [product for product in products if self._fits(product.piece)]
 
     def _fits(self, piece: Piece) -> bool:
-        known_axis = self._weights[piece.name].inputs_axis
-        has_groups_in_rows = self._transposable or (piece.inputs_axis == 0 and not piece.is_convolution)
-        is_aligned = not has_groups_in_rows or piece.first % self._m == piece.stop % self._m == 0
-        return is_aligned and (self._transposable or known_axis in (None, piece.inputs_axis))
+        known_axis, scheme = self._weights[piece.name].inputs_axis, self._weights[piece.name].scheme
+        has_groups_in_rows = scheme.transposable or (piece.inputs_axis == 0 and not piece.is_convolution)
+        is_aligned = not has_groups_in_rows or piece.first % scheme.m == piece.stop % scheme.m == 0
+        return is_aligned and (scheme.transposable or known_axis in (None, piece.inputs_axis))
 
     def _owner(self, view: torch.Tensor) -> tuple[str, int] | None:
         """The weight that `view` lies in, and at which element it starts."""

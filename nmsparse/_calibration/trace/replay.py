@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...torch._overrides import holding
+from ...torch._state import override_tensors
 from ..fit.streams import agree
 from ..memory import is_out_of_memory
 from .runner import Refusal, Runner
@@ -120,7 +120,7 @@ def check_replay(runner: Runner, window: torch.Tensor) -> Outline:
             for name in (name for name in stack if name in outline):
                 habit = f"gives {name} more than the outputs of the blocks before it"
                 with (
-                    holding(runner.model, runner.load_wide(name)),
+                    override_tensors(runner.model, runner.load_wide(name)),
                     _blaming(partial(_refusal, runner, habit)),
                 ):
                     # Twice, as calibration does: a block may change the arguments that it is given.

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...torch._overrides import State, evaluating, holding, named_tensors, standing_in, widen, widen_all
+from ..._core.arrays import cuda_problem
+from ..._hf.models import is_causal
+from ...torch._state import State, named_tensors, override_tensors, widen, widen_all
 from ..memory import return_freed_memory
 from .deferred import Deferred
-from .structure import find_stacks, is_causal
+from .modes import evaluating, override_forward
+from .structure import block_of, find_stacks
 
 StandIn = Callable[..., Any]
 """Called in place of a block's forward, with the block's name and that forward before its arguments."""
@@ -72,7 +75,7 @@ class Runner:
         }
         tensors = {name: deferred[id(tensor)] for name, tensor in own.items() if id(tensor) in deferred}
         tensors |= widen_all(self.load(None, own.keys() - tensors.keys()), self.device)
-        with evaluating(self.model, self.device), holding(self.model, tensors):
+        with evaluating(self.model, self.device), override_tensors(self.model, tensors):
             yield
 
     def load_blocks(self) -> State:
@@ -97,35 +100,50 @@ class Runner:
         return self.model(**inputs, return_dict=True)
 
     def forward(self, tokens: torch.Tensor, stand_in: StandIn | None = None) -> Any:
-        """`call`, inside `outside`. Without `stand_in`, each block is loaded for its call alone."""
+        """`call`, inside `outside` and `block_by_block`."""
+        with self.block_by_block(stand_in):
+            return self.call(tokens)
+
+    @contextmanager
+    def block_by_block(self, stand_in: StandIn | None = None) -> Iterator[None]:
+        """Without `stand_in`, each block is loaded for its call alone."""
         stored = {name: tensor for name, tensor in self.in_blocks.items() if tensor.is_meta}
         versions = {name: tensor._version for name, tensor in stored.items()}
-        with standing_in(
-            {block: partial(stand_in or self.run_block, name) for name, block in self.blocks.items()}
-        ):
-            output = self.call(tokens)
+        run = stand_in or self.run_block
+        with override_forward({block: partial(run, name) for name, block in self.blocks.items()}):
+            yield
         if changed := [name for name, tensor in stored.items() if tensor._version != versions[name]]:
             raise self.refusal(f"rewrites {changed[0]} as it runs")
-        return output
 
     def run_block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return_freed_memory()
-        with holding(self.model, self.load_wide(name)):
+        with override_tensors(self.model, self.load_wide(name)):
             return forward(*args, **kwargs)
 
     def refusal(self, habit: str) -> "Refusal":
         return Refusal(f"{type(self.model).__name__} {habit}, so it cannot be run a block at a time")
 
 
+def choose_device(device: Any) -> torch.device:
+    """The named device, or the GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be cpu, cuda or cuda:INDEX, got {device!r}")
+    if chosen.type == "cuda":
+        if (chosen.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device is {device!r}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+        if problem := cuda_problem():
+            raise ValueError(f"{problem}; or choose the device 'cpu'")
+    return chosen
+
+
 class Refusal(ValueError):
     """A model or a text that cannot be run, as opposed to whatever a model's own code may raise."""
-
-
-def block_of(name: str, blocks: Collection[str]) -> str | None:
-    """The block that holds the named tensor."""
-    while name and name not in blocks:
-        name = name.rpartition(".")[0]
-    return name or None
 
 
 def require_known_tokens(tokens: torch.Tensor, model: nn.Module) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .matmuls import ProductFinder, storage_of
+from .matmuls import MatmulFinder, storage_of
 from .weights import Piece, Weight
 
 _aten = torch.ops.aten
@@ -55,10 +55,10 @@ class _Sum:
         return tensor.numel() == self.value.numel() and tensor.is_contiguous()
 
 
-class Survey(TorchDispatchMode):
+class Trace(TorchDispatchMode):
     """Watches one whole run, to find the stages."""
 
-    def __init__(self, finder: ProductFinder) -> None:
+    def __init__(self, finder: MatmulFinder) -> None:
         super().__init__()
         self._finder = finder
         self._uses: list[tuple[Piece, bool]] = []  # and whether it has the input of the one before
@@ -90,16 +90,16 @@ class Survey(TorchDispatchMode):
         stages: dict[str, Stage] = {}
 
         def join(name: str, key: str) -> None:
-            if name not in (names := stages.setdefault(weights[name].team or key, Stage([])).names):
+            if name not in (names := stages.setdefault(weights[name].expert_group or key, Stage([])).names):
                 names.append(name)
 
         last = None
         for piece, is_shared in self._uses:
             weight = weights[piece.name]
-            if counts[piece.name] > 1 or weight.team or piece.stop - piece.first < weight.rows:
+            if counts[piece.name] > 1 or weight.expert_group or piece.stop - piece.first < weight.rows:
                 join(piece.name, piece.name)
                 last = None
-            elif last and is_shared:
+            elif last and is_shared and weights[last.names[0]].scheme == weight.scheme:
                 last.names.append(piece.name)
                 last.together.append(piece)
                 last.additions = 0
@@ -114,13 +114,13 @@ class Stop(BaseException):
     """Ends a run that has shown what was wanted. The model's own `except Exception` lets it through."""
 
 
-class Tap(TorchDispatchMode):
+class Hook(TorchDispatchMode):
     """Takes from one run the `inputs` of a stage's pieces, and the `residual` that they add to.
 
     `on_unpruned` is called at each product with any of the finder's weights.
     """
 
-    def __init__(self, finder: ProductFinder, stage: Stage, on_unpruned: Callable[[], None]) -> None:
+    def __init__(self, finder: MatmulFinder, stage: Stage, on_unpruned: Callable[[], None]) -> None:
         super().__init__()
         self._finder, self._stage, self._on_unpruned = finder, stage, on_unpruned
         self._sum: _Sum | None = None

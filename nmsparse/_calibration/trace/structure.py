@@ -1,21 +1,16 @@
 """What a module's parts are, told by their places in it rather than by their names."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
 
-from ..._core.selection import EXPERTS, ROUTER
+from ..._core.name_filter import EXPERTS, ROUTER
 
 Stack = dict[str, nn.Module]
 """Blocks that run one after another, by name."""
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-
-def is_causal(model: Any) -> bool:
-    """Whether a Hugging Face model predicts the next token of its input."""
-    return model.can_generate() and not model.config.is_encoder_decoder
 
 
 def find_stacks(model: Any) -> list[Stack]:
@@ -40,6 +35,13 @@ def find_stacks(model: Any) -> list[Stack]:
         blocks = max(ranks, key=ranks.__getitem__)
         stacks.append({f"{names[blocks]}.{number}": block for number, block in enumerate(blocks)})
     return stacks
+
+
+def block_of(name: str, blocks: Collection[str]) -> str | None:
+    """The block that holds the named tensor."""
+    while name and name not in blocks:
+        name = name.rpartition(".")[0]
+    return name or None
 
 
 def require_text_input(kind: str, main_input: object) -> None:

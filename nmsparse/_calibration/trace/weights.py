@@ -1,15 +1,16 @@
 """The weights that calibration can prune, and the matrices in them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..._core import arrays
-from ..._core.selection import EXPERTS, is_expert, shape_obstacle
+from ..._core.name_filter import EXPERTS, is_expert
+from ..._core.scheme import Scheme
 from ...torch.dense import is_conv1d, is_dense
-from .structure import CONVOLUTIONS
+from .structure import CONVOLUTIONS, block_of, find_places, find_stacks
 
 
 class Piece(NamedTuple):
@@ -38,13 +39,14 @@ class Piece(NamedTuple):
 class Weight(NamedTuple):
     """`inputs_axis` is that of a matrix or a convolution's channels; None if only a product can tell.
 
-    Experts are pruned in `team`s: the same layer of all the experts of a mixture. No other weight has one.
+    An `expert_group` names the same layer in all the experts of a mixture, which are pruned together.
     """
 
     shape: tuple[int, ...]
+    scheme: Scheme
     inputs_axis: int | None
     is_convolution: bool
-    team: str | None
+    expert_group: str | None
 
     @property
     def rows(self) -> int:
@@ -60,15 +62,32 @@ class Weight(NamedTuple):
         inputs = min(self.shape[-2:]) if self.inputs_axis is None else self.shape[self.inputs_axis]
         return (torch.Size(self.shape[:-2]).numel() + copies - 1) * inputs**2
 
-    def obstacle(self, m: int, transposable: bool) -> str | None:
+    def obstacle(self) -> str | None:
         axes = self.shape[:2] if self.is_convolution else self.shape[-2:]
-        return shape_obstacle(
-            axes[::-1] if self.inputs_axis == 0 else axes, m, transposable or self.inputs_axis is None
-        )
+        scheme = self.scheme._replace(transposable=True) if self.inputs_axis is None else self.scheme
+        return scheme.obstacle(axes[::-1] if self.inputs_axis == 0 else axes)
+
+
+class TextWeights:
+    """The `weights` in the blocks that text runs through, and the `places` of experts and routers."""
+
+    def __init__(self, model: Any, scheme: Scheme, *, convolutions: bool) -> None:
+        self.blocks = [name for stack in find_stacks(model) for name in stack]
+        self.places = find_places(model)
+        self.weights = {
+            name: weight
+            for name, weight in find_weights(model, scheme, self.places).items()
+            if block_of(name, self.blocks) and (convolutions or not weight.is_convolution)
+        }
+
+    def why_unfit(self, name: str) -> str:
+        if block_of(name, self.blocks):
+            return "not a linear layer's or an expert's weight, so it cannot be calibrated"
+        return "outside the main blocks, as a vision tower is"
 
 
 def find_weights(
-    model: nn.Module, places: Mapping[str, str], *, any_matrix: bool = False
+    model: nn.Module, scheme: Scheme, places: Mapping[str, str], *, any_matrix: bool = False
 ) -> dict[str, Weight]:
     """Those of linear layers, convolutions and experts, each under its first name; or of any matrix."""
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -79,22 +98,22 @@ def find_weights(
         parent, _, leaf = name.rpartition(".")
         module, is_placed = model.get_submodule(parent), places.get(name) == EXPERTS
         is_convolution = isinstance(module, CONVOLUTIONS)
-        team = _team_of(model, name, is_placed)
+        group = _expert_group(model, name, is_placed)
         if leaf == "weight" and is_convolution:
             inputs_axis = 0 if module.transposed else 1
         elif leaf == "weight" and weight.ndim == 2 and is_dense(module):
             inputs_axis = 0 if is_conv1d(module) else 1
         elif not is_convolution and weight.ndim <= 3 and (is_placed or is_expert(name)):
-            inputs_axis, team = None, name  # a stack of experts
+            inputs_axis, group = None, name  # a stack of experts
         elif weight.ndim == 2 and any_matrix:
             inputs_axis = None
         else:
             continue
-        weights[name] = Weight(tuple(weight.shape), inputs_axis, is_convolution, team)
+        weights[name] = Weight(tuple(weight.shape), scheme, inputs_axis, is_convolution, group)
     return weights
 
 
-def _team_of(model: nn.Module, name: str, is_placed: bool) -> str | None:
+def _expert_group(model: nn.Module, name: str, is_placed: bool) -> str | None:
     """For a layer in a list of experts, its name without its expert's."""
     parts = name.split(".")
     for end in reversed(range(len(parts) - 1)):

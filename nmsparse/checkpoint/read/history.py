@@ -3,17 +3,23 @@
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..._core.checks import check_pattern
-from ..write.report import Report, read_report
-from ..write.writer import Measures
-from .plan import MATRIX, Selection, Sparsity, select, transposed_in
+from ..._core.scheme import Scheme
+from .files import read_json
+from .selection import CONVOLUTION, MATRIX, STACK, Selection, Sparsity, select, transposed_in
 from .source import Checkpoint
 
+FORMAT = "nmsparse-report"
+VERSION = 1  # raised only when a field changes its meaning or goes; readers ignore new fields
 _RATINGS = ("retained_magnitude", "reconstruction_error", "by_magnitude", "earlier_run")
 
 Pattern = tuple[int, int]
+Report = dict[str, Any]
+Measures = dict[str, dict[str, Any]]
+"""For each sparse tensor, the report's fields that rate it."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class History:
         kept, lost = {}, []
         for name in (name for name in self.sparse if name not in but):
             tensor = checkpoint.tensors[name]
-            if tensor.packing or self.sparse[name].holds_in(tensor.read()):
+            if tensor.encoding or self.sparse[name].holds_in(tensor.read()):
                 kept[name] = self.sparse[name]
             else:
                 lost.append(name)
@@ -54,6 +60,26 @@ class History:
                 stacklevel=2,
             )
         return kept
+
+
+def read_report(path: Path) -> Report:
+    report = read_json(path)
+    if report.get("format") != FORMAT:
+        raise ValueError(f"{path} is not an nmsparse report")
+    if report.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {report.get('version')!r}, not {VERSION}; upgrade nmsparse"
+        )
+    try:
+        is_whole = all(
+            isinstance(entry["name"], str) and entry["layout"] in (MATRIX, STACK, CONVOLUTION)
+            for entry in report["pruned"]
+        )
+    except (KeyError, TypeError):
+        is_whole = False
+    if not is_whole:
+        raise ValueError(f"{path} is damaged: its list of pruned tensors cannot be read")
+    return report
 
 
 def read_history(checkpoint: Checkpoint) -> History:
@@ -85,15 +111,21 @@ def sparse_tensors(
         listed = _listed(checkpoint, report, pattern)
         if listed:
             changes: dict[str, Any] = {} if transposable is None else {"transposable": transposable}
-            return Selection({name: each._replace(**changes) for name, each in listed.items()}, {})
+            return Selection(
+                {
+                    name: each._replace(scheme=each.scheme._replace(**changes))
+                    for name, each in listed.items()
+                },
+                {},
+            )
         if report:
             raise ValueError(f"{checkpoint.report} lists no pruned tensor")
     if pattern is None:
         cause = "a selection by globs" if listed else f"{checkpoint.path} has no report, so it"
         raise ValueError(f"{cause} needs a pattern; pass --pattern N:M")
     if transposable is None:
-        transposable = not listed or any(sparsity.transposable for sparsity in listed.values())
-    selection = select(checkpoint, *pattern, transposable, include, exclude, convolutions)
+        transposable = not listed or any(sparsity.scheme.transposable for sparsity in listed.values())
+    selection = select(checkpoint, Scheme(*pattern, transposable), include, exclude, convolutions)
     selection.require_tensors()
     return selection
 
@@ -112,13 +144,12 @@ def _listed(checkpoint: Checkpoint, report: Report, pattern: Pattern | None) -> 
                 f"{checkpoint.report} lists {name!r}, but the checkpoint has no such floating-point matrix"
             )
         own = pattern or _pattern_of(entry, report, checkpoint)
-        sparse[name] = Sparsity(
-            entry["layout"], *own, entry.get("transposable") is not False, name in transposed
-        )
+        scheme = Scheme(*own, entry.get("transposable") is not False)
+        sparse[name] = Sparsity(entry["layout"], scheme, name in transposed)
     for name, tensor in checkpoint.tensors.items():
-        if packing := tensor.packing:
-            own = pattern or (packing.n, packing.m)
-            sparse[name] = Sparsity(MATRIX, *own, packing.transposable, packing.transposed)
+        if encoding := tensor.encoding:
+            scheme = encoding.scheme._replace(n=pattern[0], m=pattern[1]) if pattern else encoding.scheme
+            sparse[name] = Sparsity(MATRIX, scheme, encoding.transposed)
     return sparse
 
 

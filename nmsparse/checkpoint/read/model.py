@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._core.selection import is_expert
+from ..._core.name_filter import is_expert
 from .filenames import CONFIG
 from .source import Checkpoint
 from .tensors import Tensor
 
 if TYPE_CHECKING:
-    from ..._hf.meta_model import StoredModel
+    from ..._calibration.trace.runner import Runner
+    from ..._hf.meta_model import MetaModel
 
 
-def open_model(checkpoint: Checkpoint) -> "StoredModel":
+def open_model(checkpoint: Checkpoint) -> "MetaModel":
     """For running it."""
     if not checkpoint.has_config:
         raise ValueError(
@@ -22,9 +23,9 @@ def open_model(checkpoint: Checkpoint) -> "StoredModel":
         )
     checkpoint.require_no_adapter("run as it is")
     checkpoint.require_unquantised()
-    stored = _build(checkpoint)
-    stored.require_whole()
-    return stored
+    built = _build(checkpoint)
+    built.require_whole()
+    return built
 
 
 def places_in(checkpoint: Checkpoint) -> dict[str, str] | None:
@@ -32,9 +33,21 @@ def places_in(checkpoint: Checkpoint) -> dict[str, str] | None:
     if not _mentions_experts(checkpoint.config):  # the imports take longer than most jobs by magnitude
         return None
     try:
-        return _build(checkpoint).places()
+        from ..._calibration.trace.structure import find_places
+
+        built = _build(checkpoint)
     except (ModuleNotFoundError, ValueError):
         return None
+    places = {name: place for name, place in find_places(built.model).items() if name in built.conversions}
+    return {
+        stored: place for name, place in places.items() for stored in built.conversions[name].stored_names
+    }
+
+
+def make_runner(built: "MetaModel", tensors: Mapping[str, Tensor], device: Any) -> "Runner":
+    from ..._calibration.trace.runner import Runner
+
+    return Runner(built.model, device, built.loader(reader(tensors)))
 
 
 def reader(tensors: Mapping[str, Tensor]) -> Callable[[str], np.ndarray]:
@@ -42,11 +55,11 @@ def reader(tensors: Mapping[str, Tensor]) -> Callable[[str], np.ndarray]:
     return lambda name: tensors[name].read()
 
 
-def _build(checkpoint: Checkpoint) -> "StoredModel":
-    from ..._hf.meta_model import StoredModel
+def _build(checkpoint: Checkpoint) -> "MetaModel":
+    from ..._hf.meta_model import MetaModel
 
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-    return StoredModel(checkpoint.path, checkpoint.config, shapes)
+    return MetaModel(checkpoint.path, checkpoint.config, shapes)
 
 
 def _mentions_experts(config: Mapping[str, Any]) -> bool:

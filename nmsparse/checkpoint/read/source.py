@@ -11,7 +11,7 @@ from . import filenames, hub
 from .filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX_SUFFIX, REPORT, WORK_FOLDER
 from .files import Stamps, read_json, stamp
 from .shards import PICKLE_ADVICE, PICKLE_SUFFIXES, SUFFIX, Shard, open_shard
-from .tensors import CONFIG_KEY, Tensor, decode_entries, described_in
+from .tensors import CONFIG_KEY, Tensor, described_in, find_tensors
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Checkpoint:
         return shard.path.relative_to(self.path).as_posix() if self.is_folder else shard.path.name
 
     def is_written(self, shard: Shard) -> bool:
-        """Whether a job writes this shard: not if it has only bitmaps, which then join their values."""
+        """Whether a job writes this shard: not if it has only further parts of other shards' tensors."""
         return not shard.entries or bool(self.tensors_in(shard))
 
     def tensors_in(self, shard: Shard) -> list[Tensor]:
@@ -98,7 +98,7 @@ def _open_file(path: Path) -> Checkpoint:
         file: stamp(file) for file in (path, filenames.report_path(path, is_file=True)) if file.exists()
     }
     shards = (open_shard(path),)
-    return Checkpoint(path, shards, decode_entries(shards, described_in({}, shards, path), path), stamps)
+    return Checkpoint(path, shards, find_tensors(shards, described_in({}, shards, path), path), stamps)
 
 
 def _open_folder(folder: Path) -> Checkpoint:
@@ -136,7 +136,7 @@ def _open_folder(folder: Path) -> Checkpoint:
     return Checkpoint(
         folder,
         shards,
-        decode_entries(shards, described_in(config, shards, folder / CONFIG), folder),
+        find_tensors(shards, described_in(config, shards, folder / CONFIG), folder),
         {folder / name: stamps[name] for name in stamps if name not in left_out},
         config,
         index,

@@ -1,4 +1,4 @@
-"""How a tensor is stored, dense or packed: its arrays in a file, and how they encode its values."""
+"""A checkpoint's tensors, each made of one array in a file or, if it is compressed, of several."""
 
 import json
 import math
@@ -9,24 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from ...packed import encodings, pack
-from ...packed.encodings import PackedTensor, bitmap_key
-from ...pruning.layer import Pruned, keep
+from ..._core.bundle import Pruned
+from ...masks import apply_mask
+from ...packed import encodings
+from ...packed.encodings import Encoding
 from .shards import Entry, Shard, Slot, make_slot
 
 CONFIG_KEY = "quantization_config"
 METADATA_KEY = "nmsparse"  # holds the description where there is no config.json
 
-Encoding = Mapping[str, PackedTensor]
-"""The tensors that are packed; all others are dense."""
+Encodings = Mapping[str, Encoding]
+"""The tensors that are compressed; all others are dense."""
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """A checkpoint's tensor: one entry if it is dense, and its values and bitmap if it has a `packing`."""
+    """One entry if it is dense, and else one for each part of its `encoding`."""
 
     entries: tuple[Entry, ...]
-    packing: PackedTensor | None = None
+    encoding: Encoding | None = None
 
     @property
     def name(self) -> str:
@@ -42,58 +43,44 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.packing.dense_shape if self.packing else self.entries[0].slot.shape
+        return self.encoding.dense_shape if self.encoding else self.entries[0].slot.shape
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def slots(self, packing: PackedTensor | None) -> tuple[Slot, ...]:
-        """The arrays that store this tensor with that packing."""
-        if packing == self.packing:
-            return tuple(entry.slot for entry in self.entries)
-        return (
-            _slots(self.name, self.dtype, packing)
-            if packing
-            else (make_slot(self.name, self.dtype, self.shape),)
-        )
+    def slots(self, encoding: Encoding | None) -> list[Slot]:
+        """The arrays that would store this tensor in that encoding."""
+        if encoding == self.encoding:
+            return [entry.slot for entry in self.entries]
+        if encoding is None:
+            return [make_slot(self.name, self.dtype, self.shape)]
+        keys, parts = encoding.keys(self.name), encoding.parts()
+        return [make_slot(keys[part], dtype or self.dtype, shape) for part, (shape, dtype) in parts.items()]
 
     def read(self) -> np.ndarray:
-        """The dense values. A bitmap is checked on the way."""
-        if not self.packing:
-            return self.entries[0].read()
-        values, bitmap = (entry.read() for entry in self.entries)
-        return encodings.checked_matrix(
-            self.name, self.entries[1].path, self.packing, values, bitmap
-        ).to_dense()
+        """The dense values."""
+        return self.read_pruned().to_dense() if self.encoding else self.entries[0].read()
 
-    def read_with_mask(self) -> Pruned:
-        """The values and the kept positions, which for a dense tensor can only be its nonzeros."""
-        values = self.read()
-        if not self.packing:
-            return keep(values, values != 0)
-        bits = np.unpackbits(self.entries[1].read(), axis=1, count=self.packing.shape[1], bitorder="little")
-        return Pruned(values, (bits.T if self.packing.transposed else bits).view(bool))
+    def read_sparse(self) -> np.ndarray:
+        """The values that have the pattern."""
+        return self.read_pruned().weight if self.encoding else self.read()
 
-
-def encode(name: str, pruned: Pruned, packing: PackedTensor | None) -> tuple[np.ndarray, ...]:
-    """The arrays for `Tensor.slots`."""
-    if not packing:
-        return (pruned.weights,)
-    w, mask = (array.T if packing.transposed else array for array in pruned)
-    try:
-        matrix = pack(w, packing.n, packing.m, mask=mask, transposable=packing.transposable, pad=True)
-    except ValueError as error:
-        turned = ", as (out, in)," if packing.transposed else ""
-        cause = str(error).partition(";")[0].removeprefix("mask ")  # its advice is for a caller in Python
-        raise ValueError(
-            f"{name!r}{turned} {cause}; prune it first, or see --pattern and --ordinary"
-        ) from None
-    return matrix.values, matrix.bitmap
+    def read_pruned(self) -> Pruned:
+        """A dense tensor's mask can only be its nonzeros."""
+        if not self.encoding:
+            values = self.read()
+            mask = values != 0
+            return Pruned(apply_mask(values, mask), mask)
+        parts = {part: entry.read() for part, entry in zip(self.encoding.parts(), self.entries, strict=True)}
+        try:
+            return self.encoding.decode(parts)
+        except ValueError as error:
+            raise encodings.damaged(self.name, self.entries[-1].path, str(error).partition("; ")[0]) from None
 
 
-def described_in(config: Mapping[str, Any], shards: Iterable[Shard], config_path: Path) -> Encoding:
-    """The encoding that a configuration and the shards' headers describe."""
+def described_in(config: Mapping[str, Any], shards: Iterable[Shard], config_path: Path) -> Encodings:
+    """The encodings that a configuration and the shards' headers describe."""
     descriptions = [(config[CONFIG_KEY], config_path)] if encodings.is_ours(config.get(CONFIG_KEY)) else []
     for shard in shards:
         if text := (shard.metadata or {}).get(METADATA_KEY):
@@ -101,13 +88,20 @@ def described_in(config: Mapping[str, Any], shards: Iterable[Shard], config_path
                 descriptions.append((dict(json.loads(text)), shard.path))
             except (ValueError, TypeError):
                 raise ValueError(f"{shard.path} is damaged: its list of packed tensors is not JSON") from None
-    return {
-        name: packing for each in descriptions for name, packing in encodings.packed_tensors(*each).items()
-    }
+    found: dict[str, Encoding] = {}
+    for description, where in descriptions:
+        tensors, layers = encodings.contents(description, where)
+        if layers:
+            raise ValueError(
+                f"{where} has layers that only nmsparse.transformers loads, such as {next(iter(layers))!r}; "
+                "save the model after restore(), or with PackedLinear layers alone"
+            )
+        found |= tensors
+    return found
 
 
-def decode_entries(shards: Iterable[Shard], encoding: Encoding, where: Path) -> dict[str, Tensor]:
-    """The tensors that the shards' entries make up, in order. A bitmap may lie in another shard."""
+def find_tensors(shards: Iterable[Shard], described: Encodings, where: Path) -> dict[str, Tensor]:
+    """The tensors that the shards' entries make up, in order. One's parts may lie in different shards."""
     entries: dict[str, Entry] = {}
     for entry in (entry for shard in shards for entry in shard.entries):
         name = entry.slot.name
@@ -115,21 +109,16 @@ def decode_entries(shards: Iterable[Shard], encoding: Encoding, where: Path) -> 
             raise ValueError(f"{name!r} is in both {entries[name].path} and {entry.path.name}; name one file")
     tensors = {name: Tensor((entry,)) for name, entry in entries.items()}
     headers = {name: (entry.slot.dtype, entry.slot.shape) for name, entry in entries.items()}
-    for name, packing in encoding.items():
-        encodings.check_packed(headers, name, where, packing)
-        tensors[name] = Tensor((entries[name], entries[bitmap_key(name)]), packing)
-        del tensors[bitmap_key(name)]
-    for name, tensor in tensors.items():
-        bitmap = entries.get(bitmap_key(name))
-        if bitmap and not tensor.packing and (bitmap.slot.dtype, len(bitmap.slot.shape)) == ("U8", 2):
+    for name, encoding in described.items():
+        encoding.check_headers(headers, name, where)
+        keys = list(encoding.keys(name).values())
+        tensors[name] = Tensor(tuple(entries[key] for key in keys), encoding)
+        for key in keys[1:]:
+            del tensors[key]
+    for name in tensors:
+        if name not in described and encodings.looks_packed(headers, name):
             raise ValueError(
-                f"{name!r} in {bitmap.path} is packed, but nothing describes it; name the folder that has "
-                "its config.json"
+                f"{name!r} in {entries[name].path} is packed, but nothing describes it; name the folder that "
+                "has its config.json"
             )
     return tensors
-
-
-def _slots(name: str, dtype: str, packing: PackedTensor) -> tuple[Slot, Slot]:
-    return make_slot(name, dtype, packing.values_shape), make_slot(
-        bitmap_key(name), "U8", packing.bitmap_shape
-    )

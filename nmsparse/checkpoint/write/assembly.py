@@ -4,21 +4,22 @@ import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, as_completed, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...packed import encodings
 from ..read.filenames import CONFIG
 from ..read.files import read_json
-from ..read.plan import Sparsity, choose_packings
+from ..read.history import Measures, Report
+from ..read.selection import Sparsity, choose_encodings
 from ..read.shards import Shard
 from ..read.source import Checkpoint
 from ..read.tensors import CONFIG_KEY, METADATA_KEY, Tensor
 from .destination import Destination
-from .report import Report, make_report
-from .writer import FileJob, Measures, write_file
-
-Progress = Callable[[int, int], None]
+from .magnitude import by_magnitude
+from .report import make_report
+from .writer import FileJob, Prune, write_file
 
 
 class Assembly:
@@ -36,22 +37,21 @@ class Assembly:
         *,
         to_pack: Collection[str] = (),
         to_prune: Collection[str] = (),
-        solver: str = "exact",
     ) -> None:
-        self._source, self._target, self._sparse, self._solver = source, target, sparse, solver
-        self._encoding, self._left_dense = choose_packings(source, {name: sparse[name] for name in to_pack})
+        self._source, self._target, self._sparse = source, target, sparse
+        self._encodings, self._left_dense = choose_encodings(source, {name: sparse[name] for name in to_pack})
         self.tensors, self.to_prune = dict(source.tensors), set(to_prune)
         self._measures: Measures = {}
         self._checksums: dict[str, Any] = {}
 
-    def block_job(self, number: int, names: Iterable[str], kind: str = "block") -> FileJob:
+    def block_job(self, number: int, names: Iterable[str], kind: str) -> FileJob:
         """The job that stages these tensors, ahead of the shards."""
         staged, receipt = self._target.staged(number, kind), self._target.receipt(number, kind)
         return self._job([self.tensors[name] for name in names], staged, receipt, None)
 
     def take_block(self, job: FileJob, receipt: Mapping[str, Any]) -> None:
         """From now on, a finished block's tensors are read from its file."""
-        self.tensors |= job.saved_tensors(job.output)
+        self.tensors |= job.saved_tensors()
         self.to_prune -= job.to_prune
         self._measures |= receipt["measures"]
 
@@ -62,10 +62,15 @@ class Assembly:
                 paths = self._target.staged(number), self._target.receipt(number)
                 yield shard, self._job(tensors, *paths, self._metadata(shard, tensors))
 
-    def write_shards(self, executor: Executor | None = None, progress: Progress | None = None) -> None:
+    def write_shards(
+        self, on_progress: Callable[[int, int], None], solver: str = "exact", executor: Executor | None = None
+    ) -> None:
         """Write each shard that an interrupted run has not left whole."""
         jobs = {self._target.published(shard): job for shard, job in self.shard_jobs()}
-        on_tensor = counter(progress, sum(job.changes(t) for job in jobs.values() for t in job.tensors))
+        total, done = sum(job.changes(t) for job in jobs.values() for t in job.tensors), itertools.count(1)
+
+        def on_tensor() -> None:
+            on_progress(next(done), total)
 
         def collect(published: Path, receipt: Mapping[str, Any], is_counted: bool = False) -> None:
             self._checksums[self._target.name_of(published)] = receipt["checksum"]
@@ -75,17 +80,17 @@ class Assembly:
                 if jobs[published].changes(tensor):
                     on_tensor()
 
-        pending = {}
+        pending, prune = {}, partial(by_magnitude, solver)
         for published, job in jobs.items():
             if receipt := job.sound_receipt(job.output if job.output.exists() else published):
                 collect(published, receipt)
             else:
                 pending[published] = job
         if executor is not None:
-            _run_on_executor(pending, executor, collect)
+            _run_on_executor(pending, prune, executor, collect)
         else:
             for published, job in pending.items():
-                collect(published, write_file(job, on_tensor=on_tensor), is_counted=True)
+                collect(published, write_file(job, prune, on_tensor), is_counted=True)
 
     def publish(self, job: Mapping[str, Any], skipped: Mapping[str, str], ratings: Measures) -> Report:
         """Finish the job. `ratings` has the fields that earlier runs measured."""
@@ -103,7 +108,7 @@ class Assembly:
     def report(self, job: Mapping[str, Any], skipped: Mapping[str, str], measures: Measures) -> Report:
         details = {}
         for name in self._sparse:
-            details[name] = measures.get(name, {}) | {"packed": name in self._encoding}
+            details[name] = measures.get(name, {}) | {"packed": name in self._encodings}
             if name in self._left_dense:
                 details[name]["dense_because"] = self._left_dense[name]
         return make_report(self._source, job, self._sparse, skipped, details)
@@ -115,20 +120,19 @@ class Assembly:
         return FileJob(
             tuple(tensors),
             {name: self._sparse[name] for name in names if name in self._sparse},
-            {name: self._encoding[name] for name in names if name in self._encoding},
+            {name: self._encodings[name] for name in names if name in self._encodings},
             self._source.stamps,
             output,
             receipt,
             metadata,
             frozenset(self.to_prune.intersection(names)),
-            self._solver,
         )
 
     def _metadata(self, shard: Shard, tensors: list[Tensor]) -> dict[str, str] | None:
         metadata = shard.metadata
         if metadata and METADATA_KEY in metadata:
             metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY} or None
-        own = {t.name: self._encoding[t.name] for t in tensors if t.name in self._encoding}
+        own = {t.name: self._encodings[t.name] for t in tensors if t.name in self._encodings}
         if own and not self._source.has_config:
             return (metadata or {}) | {METADATA_KEY: json.dumps(encodings.describe(own))}
         return metadata
@@ -136,19 +140,19 @@ class Assembly:
     def _rewritten_files(self) -> dict[str, bytes]:
         """The index and the configuration, unless the model is dense and stays so."""
         source, files = self._source, {}
-        if not self._encoding and not any(tensor.packing for tensor in source.tensors.values()):
+        if not self._encodings and not any(tensor.encoding for tensor in source.tensors.values()):
             return {}
         if source.has_config:
             files[CONFIG] = config = read_json(source.path / CONFIG)
             config.pop(CONFIG_KEY, None)
-            if self._encoding:
-                config[CONFIG_KEY] = encodings.describe(self._encoding)
+            if self._encodings:
+                config[CONFIG_KEY] = encodings.describe(self._encodings)
         if source.index:
             homes = {
                 slot: source.name_of(shard)
                 for shard, job in self.shard_jobs()
                 for tensor in job.tensors
-                for slot in tensor.slots(self._encoding.get(tensor.name))
+                for slot in tensor.slots(self._encodings.get(tensor.name))
             }
             files[source.index] = index = read_json(source.path / source.index)
             size = {"total_size": sum(slot.nbytes for slot in homes)}
@@ -157,16 +161,13 @@ class Assembly:
         return {name: json.dumps(content, indent=2).encode() + b"\n" for name, content in files.items()}
 
 
-def counter(progress: Progress | None, total: int) -> Callable[[], None]:
-    """A function to call after each of `total` steps."""
-    done = itertools.count(1)
-    return (lambda: progress(next(done), total)) if progress else lambda: None
-
-
 def _run_on_executor(
-    jobs: Mapping[Path, FileJob], executor: Executor, collect: Callable[[Path, Mapping[str, Any]], None]
+    jobs: Mapping[Path, FileJob],
+    prune: Prune,
+    executor: Executor,
+    collect: Callable[[Path, Mapping[str, Any]], None],
 ) -> None:
-    futures = {executor.submit(write_file, job): published for published, job in jobs.items()}
+    futures = {executor.submit(write_file, job, prune): published for published, job in jobs.items()}
     try:
         for future in as_completed(futures):
             collect(futures[future], future.result())

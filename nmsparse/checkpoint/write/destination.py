@@ -6,7 +6,7 @@ Until then everything lives in a work folder under names that no loader looks fo
     0.shard          each finished shard, and beside it 0.shard.receipt
     0.block          each calibrated block's tensors, with a receipt, until the shards are made from them
     0.distilled      the same after distillation
-    0.NAME.npz       the model's own windows, and the masks and state of a distillation
+    0.NAME.npz       the model's own windows, and the start and state of a distillation
     0.side           each copied side file
     replaced/        what `force` pushed aside; deleted only when the job succeeds
 """
@@ -21,9 +21,10 @@ from typing import Any
 import filelock
 
 from ..read.filenames import CONFIG, INDEX_SUFFIX, MAIN_INDEX, MAIN_WEIGHTS, WORK_FOLDER, report_path
-from ..read.files import TEMPORARY_SUFFIX, atomic_file, checksum, read_json, require_unchanged, write_json
+from ..read.files import checksum, read_json, require_unchanged
 from ..read.shards import SUFFIX, Shard
 from ..read.source import Checkpoint
+from .atomic import TEMPORARY_SUFFIX, atomic_file, write_json
 
 _LOADED_BY_DEFAULT = (MAIN_WEIGHTS, MAIN_INDEX, f"model-*-of-*{SUFFIX}")
 _RECEIPT = ".receipt"

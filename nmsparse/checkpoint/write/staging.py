@@ -1,151 +1,134 @@
-"""The files of a calibrated job: `_models` reads its tensors from them, and its blocks are staged."""
+"""A calibrated job on files: blocks are read from the source, and staged in the work folder."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import zipfile
+from collections.abc import Collection, Mapping
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..._calibration.data.corpus import Corpus, Windows
+from ..._calibration.data.corpus import Corpus
 from ..._calibration.data.text import read_documents
-from ..._calibration.fit.blockwise import prune_blocks
-from ..._calibration.fit.distillation import distill
-from ..._calibration.fit.pruner import Pruner
-from ..._calibration.metrics import continuations, divergence
-from ..._calibration.phases import COMPARING, DISTILLING, SAMPLING, OnStep, phase, weight_counter
-from ..._calibration.pipeline import rehearse, require_causal
-from ..._calibration.store import Arrays
-from ..._calibration.trace.runner import Runner
-from ..._calibration.trace.structure import is_causal
+from ..._calibration.fit.layerwise import Result
+from ..._calibration.metrics import compare
+from ..._calibration.options import COMPARING, OnStep, Options, phase
+from ..._calibration.output import Output
+from ..._calibration.pipeline import calibrate
+from ..._calibration.trace.runner import choose_device
 from ..._core import arrays
-from ...pruning.layer import Pruned
-from ...torch._overrides import State, choose_device
+from ..._core.bundle import Pruned
+from ...pruning.pruner import KINDS, Pruner
+from ...torch._state import State, to_host
+from ..read.history import Measures
 from ..read.match import Match
-from ..read.model import open_model, reader
+from ..read.model import make_runner, open_model, reader
+from ..read.selection import Selection
 from ..read.source import Checkpoint
-from ..saved import SavedArrays
 from .assembly import Assembly
+from .atomic import atomic_file, write_json
 from .destination import Destination
-from .report import finite
-from .writer import FileJob, Measures, write_file
+from .writer import FileJob, write_file
 
 
-class Calibration:
-    """A model's structure and its `corpus`. No weight is read before `stage`."""
+class CalibratedJob:
+    """Reads the text, and narrows the `selection` to what can be calibrated. Only `stage` reads weights."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        text: Path | None,
-        field: str | None,
-        windows: int | None,
-        window_length: int | None,
-        self_calibration: bool,
-        steps: int,
-        device: str | None,
+        self, source: Checkpoint, selection: Selection, text: Path | None, field: str | None, options: Options
     ) -> None:
-        self._source, self._steps = checkpoint, steps
-        self._device, self._stored = choose_device(device), open_model(checkpoint)
-        model = self._stored.model
-        self.match = Match(checkpoint, self._stored)
-        require_causal(model, self_calibration=self_calibration, distillation=steps)
-        self._tokenizer = self._stored.load_tokenizer()
+        self._source, self._device, self._model = source, choose_device(options.device), open_model(source)
+        self._match = Match(source, self._model, selection)
+        self._tokenizer = self._model.load_tokenizer()
         with closing(read_documents(text, self._tokenizer, field)) if text else nullcontext() as documents:
-            self.corpus = Corpus(
-                model, self._tokenizer, documents, windows, window_length, self_calibration, steps
-            )
+            self.corpus = Corpus(self._model.model, self._tokenizer, documents, options)
 
     def stage(
-        self,
-        assembly: Assembly,
-        target: Destination,
-        settings: tuple[int, int, str, str, bool],
-        on_step: OnStep,
+        self, assembly: Assembly, target: Destination, pruner: Pruner, on_step: OnStep | None
     ) -> dict[str, Any]:
         """Do what an interrupted run has left undone, up to the shards. Returns the report's new fields."""
-        pruner, store, weights = Pruner(*settings), SavedArrays(target), self.match.weights
-        dense = self._stored.runner(reader(self._source.tensors), self._device)
-        pruned = self._stored.runner(reader(assembly.tensors), self._device)
-        outline = rehearse(dense, self.corpus, weights, pruner, self._steps)
-        windows = self.corpus.windows(dense, store, phase(on_step, SAMPLING))
-        jobs, distilled_jobs = (
-            {block: assembly.block_job(number, names, kind) for number, block, names in self.match.blocks()}
-            for kind in ("block", "distilled")
+        dense = make_runner(self._model, self._source.tensors, self._device)
+        output = Staging(assembly, target, self._match, is_distilled=self.corpus.options.distill > 0)
+        windows = calibrate(dense, self.corpus, self._match.weights, pruner, output, on_step)
+        pruned = make_runner(self._model, assembly.tensors, self._device)
+        return compare(dense, pruned, self._tokenizer, windows, phase(on_step, COMPARING))
+
+
+class Staging(Output):
+    """Writes each block to a file of its own, from which the assembly takes its tensors."""
+
+    def __init__(self, assembly: Assembly, target: Destination, match: Match, *, is_distilled: bool) -> None:
+        self._assembly, self._target, self._match, self._is_distilled = assembly, target, match, is_distilled
+        self._numbers = match.block_numbers()
+        # Both are planned now, while the assembly still counts these tensors as unpruned.
+        self._jobs, self._distilled_jobs = (
+            {block: self._job(block, kind) for block in self._numbers} for kind in ("block", "distilled")
         )
-        measures = self._resume(assembly, jobs, store)
-        on_tensor = weight_counter(on_step, len(assembly.to_prune) + len(measures), measures)
+        self._measures: Measures = {}
 
-        def is_staged(name: str) -> bool:
-            return any(stored in measures for stored in self.match.stored_names(name))
-
-        def pruned_already(names: Collection[str]) -> State:
-            return self._stored.load(reader(assembly.tensors), list(filter(is_staged, names)))
-
-        def on_weight(name: str) -> None:
-            for stored in self.match.stored_names(name):
-                on_tensor(stored)
-
-        left = {name: weight for name, weight in weights.items() if not is_staged(name)}
-        for block, results in prune_blocks(
-            dense,
-            outline,
-            self.corpus.in_groups(windows.calibration),
-            left,
-            pruner,
-            pruned_already,
-            on_weight,
-        ):
-            if self._steps:  # a dense file does not tell a kept zero from a pruned weight
-                masks = {name: np.packbits(result.mask.cpu().numpy()) for name, result in results.items()}
-                store.save(jobs[block].output.name, masks)
-            measures |= self.match.rate(block, results)
-            _write(assembly, jobs[block], self.match.as_stored(block, results), measures)
-            del results  # before the next block is read
-        if self._steps:
-            start = {
-                name: each
-                for block, job in jobs.items()
-                for name, each in self._staged(pruned, block, store.load(job.output.name) or {})
-            }
-            trained = distill(dense, start, windows.training, self._steps, store, phase(on_step, DISTILLING))
-            final = {name: Pruned(weight, start[name].mask) for name, weight in trained.items()}
-            for block, job in distilled_jobs.items():
-                _write(assembly, job, self.match.as_stored(block, final), measures)
-        return self._compare(dense, pruned, windows, phase(on_step, COMPARING))
-
-    def _resume(self, assembly: Assembly, jobs: Mapping[str, FileJob], store: SavedArrays) -> Measures:
-        """Take the finished blocks up to the first gap: each was calibrated on those before it."""
-        measures: Measures = {}
-        for job in jobs.values():
+    def resume(self) -> list[str]:
+        """Takes the finished blocks up to the first gap: each was calibrated on those before it."""
+        finished = []
+        for block, job in self._jobs.items():
             receipt = job.sound_receipt(job.output)
-            if not receipt or (self._steps and store.load(job.output.name) is None):
+            if not receipt or (self._is_distilled and self.load(self._key(block)) is None):
                 break
-            assembly.take_block(job, receipt)
+            self._assembly.take_block(job, receipt)
             for name, fields in receipt["measures"].items():  # the writer counts the zeros anew
-                measures[name] = {key: value for key, value in fields.items() if key != "zeros"}
-        return measures
+                self._measures[name] = {key: value for key, value in fields.items() if key != "zeros"}
+            finished += self._match.names_in(block)
+        return finished
 
-    def _staged(self, pruned: Runner, block: str, masks: Arrays) -> Iterator[tuple[str, Pruned]]:
-        for name, weight in pruned.load(block, self.match.names_in(block)).items():
-            mask = np.unpackbits(masks[name], count=weight.numel()).view(bool).reshape(weight.shape)
-            yield name, Pruned(weight, arrays.from_host(mask))
+    def write(self, block: str, results: Mapping[str, Result]) -> None:
+        pruned = {name: result.pruned for name, result in results.items()}
+        if self._is_distilled:  # a dense file does not tell a kept zero from a pruned weight
+            flat = {f"{name}:{key}": a for name, each in pruned.items() for key, a in each.arrays().items()}
+            self.save(self._key(block), flat)
+        self._measures |= self._match.rate(block, results)
+        self._write(self._jobs[block], self._match.as_stored(block, pruned))
 
-    def _compare(
-        self, dense: Runner, pruned: Runner, windows: Windows, on_step: Callable[[int, int], None]
-    ) -> dict[str, Any]:
-        fields: dict[str, Any] = {"divergence": None}
-        on_step(0, 2)
-        if len(held_out := windows.held_out):
-            moved = {key: finite(value) for key, value in divergence(dense, pruned, held_out).items()}
-            fields["divergence"] = moved | {"windows": len(held_out), "window_length": held_out.shape[1]}
-        on_step(1, 2)
-        if is_causal(dense.model):
-            window = (held_out if len(held_out) else windows.calibration)[0]
-            fields["continuation"] = continuations(dense, pruned, self._tokenizer, window)
-        on_step(2, 2)
-        return fields
+    def read_dense(self, names: Collection[str]) -> State:
+        staged = [name for name in names if self._measures.keys() & self._match.stored_names(name)]
+        return self._match.model.load(reader(self._assembly.tensors), staged)
 
+    def read_pruned(self) -> dict[str, Pruned]:
+        found: dict[str, State] = {}
+        for block in self._jobs:
+            for key, tensor in (self.load(self._key(block)) or {}).items():
+                name, _, field = key.rpartition(":")
+                found.setdefault(name, {})[field] = tensor
+        return {name: KINDS[w.scheme.kind].bundle(**found[name]) for name, w in self._match.weights.items()}
 
-def _write(assembly: Assembly, job: FileJob, stored: Mapping[str, Pruned], measures: Measures) -> None:
-    assembly.take_block(job, write_file(job, lambda tensor: (stored[tensor.name], measures[tensor.name])))
+    def write_distilled(self, pruned: Mapping[str, Pruned]) -> None:
+        for block, job in self._distilled_jobs.items():
+            self._write(job, self._match.as_stored(block, pruned))
+
+    def load(self, key: str) -> State | None:
+        """Nothing if the file is missing, or fails its own checksums."""
+        try:
+            with self._target.staged(0, f"{key}.npz").open("rb") as file, np.load(file) as saved:
+                # The format has no name for bfloat16.
+                return {
+                    name: arrays.from_host(array.view(arrays.bfloat16()) if array.dtype == "V2" else array)
+                    for name, array in saved.items()
+                }
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            return None
+
+    def save(self, key: str, tensors: State) -> None:
+        with atomic_file(self._target.staged(0, f"{key}.npz")) as file:
+            np.savez(file, **{name: to_host(tensor) for name, tensor in tensors.items()})  # type: ignore[arg-type]
+        write_json(self._target.receipt(0, f"{key}.npz"), {})  # the destination now holds work
+
+    def _key(self, block: str) -> str:
+        return f"pruned-{self._numbers[block]}"
+
+    def _job(self, block: str, kind: str) -> FileJob:
+        names = [
+            stored for conversion in self._match.conversions[block] for stored in conversion.stored_names
+        ]
+        return self._assembly.block_job(self._numbers[block], names, kind)
+
+    def _write(self, job: FileJob, stored: Mapping[str, Pruned]) -> None:
+        receipt = write_file(job, lambda tensor, _: (stored[tensor.name], self._measures[tensor.name]))
+        self._assembly.take_block(job, receipt)

@@ -1,15 +1,28 @@
 """The options of calibration that can be checked with no model and no PyTorch."""
 
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from .._core.checks import check_integer
 
 MAX_STEPS = 1_000_000
+WINDOWS_PER_STEP = 2
 
 OnStep = Callable[[str, int, int], None]
 """Told what is going on, and how much of it is done out of how much."""
 
 SAMPLING, PRUNING, DISTILLING, COMPARING = "Sampling", "Pruning", "Distilling", "Comparing"
+PACKING, UNPACKING = "Packing", "Unpacking"
+
+
+class Options(NamedTuple):
+    """The arguments of `prune_model` that have these names."""
+
+    windows: int | None = None
+    window_length: int | None = None
+    self_calibration: bool = False
+    distill: int = 0
+    device: Any = None
 
 
 def check_steps(steps: int) -> int:

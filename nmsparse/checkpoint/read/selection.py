@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.selection import OUTPUT_HEAD, NameFilter, shape_obstacle, stored_transposed
+from ..._core.bundle import Pruned
+from ..._core.name_filter import OUTPUT_HEAD, NameFilter, stored_transposed
+from ..._core.scheme import Scheme
 from ...masks import is_transposable
-from ...packed.encodings import PackedTensor, bitmap_key
+from ...packed.encodings import Encoding, encoding_for
 from .model import places_in
 from .source import Checkpoint
 from .tensors import Tensor
@@ -23,42 +25,39 @@ _NUMBERED_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class Sparsity(NamedTuple):
-    """A tensor's pattern, and where its axes are. If `transposed`, a matrix is stored as (in, out)."""
+    """A tensor's scheme, and where its axes are. If `transposed`, a matrix is stored as (in, out)."""
 
     layout: str
-    n: int
-    m: int
-    transposable: bool
+    scheme: Scheme
     transposed: bool
-
-    def __str__(self) -> str:
-        return f"{'transposable' if self.transposable else 'ordinary'} {self.n}:{self.m}"
 
     def as_matrices(self, values: np.ndarray) -> np.ndarray:
         """A view with the pruned axes last: for a convolution, one (out, in) matrix per kernel position."""
         return np.moveaxis(values, self._axes(), (-2, -1))
 
-    def from_matrices(self, matrices: np.ndarray) -> np.ndarray:
-        """The inverse of `as_matrices`."""
-        return np.moveaxis(matrices, (-2, -1), self._axes())
+    def from_matrices(self, pruned: Pruned) -> Pruned:
+        """The inverse of `as_matrices`, for each array."""
+        if self.layout == CONVOLUTION:
+            return pruned.map(lambda matrices: np.moveaxis(matrices, (-2, -1), self._axes()))
+        return pruned if self._axes() == (-2, -1) else pruned.T
 
     def obstacle(self, shape: Sequence[int]) -> str | None:
-        if self.layout == STACK and not self.transposable:
+        if self.layout == STACK and not self.scheme.transposable:
             return "a stack, whose axis of inputs cannot be told"
-        return shape_obstacle([shape[axis] for axis in self._axes()], self.m, self.transposable)
+        return self.scheme.obstacle([shape[axis] for axis in self._axes()])
 
     def holds_in(self, values: np.ndarray) -> bool:
-        matrices = self.as_matrices(values)
-        if self.transposable:
-            return is_transposable(matrices, self.n, self.m)
-        starts = np.arange(0, matrices.shape[-1], self.m)
-        return bool(np.add.reduceat(matrices != 0, starts, axis=-1, dtype=np.uint8).max() <= self.n)
+        matrices, n, m = self.as_matrices(values), self.scheme.n, self.scheme.m
+        if self.scheme.transposable:
+            return is_transposable(matrices, n, m)
+        starts = np.arange(0, matrices.shape[-1], m)
+        return bool(np.add.reduceat(matrices != 0, starts, axis=-1, dtype=np.uint8).max() <= n)
 
     def _axes(self) -> tuple[int, int]:
         if self.layout == CONVOLUTION:
             return 0, 1
         # A transposable mask is solved as stored: turning the matrix would only break ties another way.
-        return (-1, -2) if self.transposed and not self.transposable else (-2, -1)
+        return (-1, -2) if self.transposed and not self.scheme.transposable else (-2, -1)
 
 
 @dataclass
@@ -86,13 +85,7 @@ class Selection:
 
 
 def select(
-    checkpoint: Checkpoint,
-    n: int,
-    m: int,
-    transposable: bool,
-    include: Sequence[str],
-    exclude: Sequence[str],
-    convolutions: bool,
+    checkpoint: Checkpoint, scheme: Scheme, include: Sequence[str], exclude: Sequence[str], convolutions: bool
 ) -> Selection:
     places = places_in(checkpoint)
     names, transposed = NameFilter(checkpoint.tensors, include, exclude, places), transposed_in(checkpoint)
@@ -101,7 +94,7 @@ def select(
         blocks_only = checkpoint.has_config and len(tensor.shape) == 2
         reason = _storage_obstacle(tensor) or names.reason_to_skip(name, blocks_only=blocks_only)
         if not reason:
-            sparsity = Sparsity(_layout_of(tensor, names), n, m, transposable, name in transposed)
+            sparsity = Sparsity(_layout_of(tensor, names), scheme, name in transposed)
             is_unasked = sparsity.layout == CONVOLUTION and not convolutions
             reason = "a convolution (see --convolutions)" if is_unasked else sparsity.obstacle(tensor.shape)
         if reason:
@@ -114,12 +107,14 @@ def select(
 def transposed_in(checkpoint: Checkpoint) -> set[str]:
     tensors = checkpoint.tensors
     by_shape = stored_transposed({name: tensor.shape for name, tensor in tensors.items()})
-    return {name for name, t in tensors.items() if (t.packing.transposed if t.packing else name in by_shape)}
+    return {
+        name for name, t in tensors.items() if (t.encoding.transposed if t.encoding else name in by_shape)
+    }
 
 
-def choose_packings(
+def choose_encodings(
     checkpoint: Checkpoint, sparse: Mapping[str, Sparsity]
-) -> tuple[dict[str, PackedTensor], dict[str, str]]:
+) -> tuple[dict[str, Encoding], dict[str, str]]:
     """The sparse tensors to pack, and the reason why each other one stays dense."""
     names = NameFilter(checkpoint.tensors, (), ())
     packed, dense = {}, {}
@@ -128,15 +123,12 @@ def choose_packings(
         reason = "not a single matrix" if sparsity.layout != MATRIX else _not_a_layer(checkpoint, names, name)
         if not reason:
             rows, columns = reversed(shape) if sparsity.transposed else shape
-            packing = PackedTensor((rows, columns), *sparsity[1:])
-            if packing.values_shape == shape:
-                reason = "its packed shape is its dense one, so a loader could take one for the other"
-            elif bitmap_key(name) in checkpoint.tensors:
-                reason = "another tensor has its bitmap's name"
+            encoding = encoding_for((rows, columns), sparsity.scheme, sparsity.transposed)
+            reason = encoding.obstacle(name, checkpoint.tensors)
         if reason:
             dense[name] = reason
         else:
-            packed[name] = packing
+            packed[name] = encoding
     return packed, dense
 
 

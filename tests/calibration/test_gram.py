@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from nmsparse._calibration.fit.gram import Moments
-from nmsparse._calibration.fit.pruner import Pruner
+from nmsparse._core.scheme import Scheme
+from nmsparse.pruning.pruner import Pruner
 
-PRUNE = Pruner(4, 8, "sparsegpt", "exact", True).prune
+
+def prune(w, gram):
+    return Pruner("sparsegpt", "exact").prune(w, Scheme(4, 8), gram)
 
 
 def layer(tokens=2048):
@@ -20,7 +23,7 @@ def fitted(w, z, residual=None, batches=1):
     moments = Moments(w, caps_tokens=True)
     for rows in torch.arange(len(z)).chunk(batches):
         moments.add(z[rows], z[rows], None if residual is None else residual[rows])
-    return moments.fit(PRUNE).weights, moments
+    return moments.fit(prune).weight, moments
 
 
 def error(w, pruned, z):
@@ -32,7 +35,7 @@ def test_a_huge_input_does_not_spoil_the_fit_of_the_others():
     scales = torch.ones(64).index_fill(0, torch.tensor(3), 1000)
     moments = Moments(w / scales, caps_tokens=False)
     moments.add(z * scales, None)
-    assert error(w, moments.fit(PRUNE).weights * scales, z) < 1.2 * error(w, fitted(w, z)[0], z)
+    assert error(w, moments.fit(prune).weight * scales, z) < 1.2 * error(w, fitted(w, z)[0], z)
 
 
 @pytest.mark.parametrize("where", ["input", "residual"])
@@ -49,7 +52,7 @@ def test_a_few_huge_tokens_do_not_spoil_the_fit_of_the_others(where):
 
 def test_inputs_that_are_all_or_mostly_zero_give_finite_weights():
     w, z = layer()
-    torch.testing.assert_close(fitted(w, z * 0)[0], PRUNE(w, torch.eye(64)).weights)
+    torch.testing.assert_close(fitted(w, z * 0)[0], prune(w, torch.eye(64)).weight)
     z[:, 8:], z[16:] = 0, 0
     assert fitted(w, z)[0].isfinite().all()
 

@@ -67,14 +67,6 @@ def is_expert(name: str) -> bool:
     return bool(_words(name) & _EXPERT_WORDS)
 
 
-def shape_obstacle(shape: Sequence[int], m: int, transposable: bool) -> str | None:
-    """Why a layer of the shape (out, in) cannot have the pattern, or None if it can."""
-    outputs, inputs = shape
-    if transposable and (outputs % m or inputs % m):
-        return f"{outputs}x{inputs} does not divide into {m}x{m} blocks"
-    return f"{inputs} inputs do not divide into groups of {m}" if inputs % m else None
-
-
 def stored_transposed(shapes: Mapping[str, Sequence[int]]) -> set[str]:
     """The weights that are stored as (in, out), as those of GPT-2's `Conv1D` are.
 
