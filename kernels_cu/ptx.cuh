@@ -1,4 +1,5 @@
-// Everything that only a GPU compiler understands. The host twin is tests/emulator/ptx_twin.h.
+// Everything that only a GPU compiler understands. The host twin is tests/emulator/ptx_twin.h, and each
+// wrapper has a probe in ptx_check.cu.
 #include "common.cuh"
 
 #ifndef NMSPARSE_PTX_CUH

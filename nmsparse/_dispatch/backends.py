@@ -101,3 +101,17 @@ def select(on_gpu: bool) -> Backend:
     from .. import _cpu
 
     return _cpu
+
+
+def ptx_instructions() -> list[str]:
+    """The instructions that the CUDA back end checks on a card before its first product."""
+    from .._cuda.runtime import ptx_check
+
+    return [probe.instruction for probe in ptx_check.probes()]
+
+
+def wrong_ptx_instructions() -> list[str]:
+    """Check them anew on the current device."""
+    from .._cuda.runtime import ptx_check
+
+    return ptx_check.wrong_instructions()

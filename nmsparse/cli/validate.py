@@ -32,10 +32,14 @@ def run(args: argparse.Namespace) -> int:
 
         devices += [f"cuda:{index}" for index in range(cupy.cuda.runtime.getDeviceCount())]
 
+    checks = [(d, case) for d, case in itertools.product(devices, cases) if d != "cpu" or not case.needs_gpu]
+    if not checks:
+        raise ValueError(f"--only {args.only!r} matches only checks that need a GPU. {problem or ''}".strip())
+
     rows: list[tuple[str, ...]] = []
     with progress_bars() as on_step:
-        for device, case in itertools.product(devices, cases):
-            on_step("Compiling and checking", len(rows), len(devices) * len(cases))
+        for device, case in checks:
+            on_step("Compiling and checking", len(rows), len(checks))
             rows.append((device, case.operation, case.description, *_verdict(case, device)))
     say_rows([("device", "operation", "case", "error", "limit", "result"), *rows])
     if problem:

@@ -10,6 +10,7 @@ import nmsparse as nm
 
 from .. import reference
 from .._core.arrays import Array, bfloat16
+from .._dispatch import backends
 
 Move = Callable[[Array], Array]
 Patterns = Sequence[tuple[int, int, int, int]]
@@ -52,9 +53,12 @@ class Case(NamedTuple):
     description: str
     limit: float
     error: Callable[[Move, Move], float]
+    needs_gpu: bool = False
 
 
 def all_cases() -> Iterator[Case]:
+    for instruction in backends.ptx_instructions():
+        yield Case("ptx", instruction, 0, partial(_instruction_error, instruction), needs_gpu=True)
     for n, m, dtype in (2, 4, BFLOAT16), (8, 16, FLOAT32), (5, 12, FLOAT16):
         w, about = _random((3 * m, 9 * m), dtype), f"{n}:{m} {dtype}"
         yield Case("exact", about, 1e-6, partial(_solver_loss, "exact", reference.optimal_mask, w, n, m))
@@ -113,6 +117,10 @@ def _distance(found: np.ndarray, expected: np.ndarray) -> float:
     return float(
         np.abs(found.astype(np.result_type(expected, FLOAT64)) - expected).max() / np.abs(expected).max()
     )
+
+
+def _instruction_error(instruction: str, put: Move, get: Move) -> float:
+    return float(instruction in backends.wrong_ptx_instructions())
 
 
 def _solver_loss(

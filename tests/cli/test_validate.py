@@ -18,7 +18,7 @@ def test_every_row_passes_on_the_cpu(capsys):
     header, *rows, summary = capsys.readouterr().out.splitlines()
     assert header.split() == ["device", "operation", "case", "error", "limit", "result"]
     assert all(row.endswith(" ok") for row in rows)
-    assert summary == f"All {len(list(all_cases()))} checks agree with the reference"
+    assert summary == f"All {sum(not case.needs_gpu for case in all_cases())} checks agree with the reference"
 
 
 def test_the_cases_reach_every_cuda_kernel():
@@ -63,3 +63,5 @@ def test_a_missing_gpu_is_reported_and_fails_only_when_asked_for(capsys, monkeyp
 def test_checking_nothing_is_an_error(capsys):
     assert main(["validate", "--only", "nonesuch"]) == 1
     assert "matches no operation" in capsys.readouterr().err
+    assert main(["validate", "--only", "ptx", "--device", "cpu"]) == 1
+    assert "need a GPU" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Build a kernel as CuPy would, with no GPU, and read its machine code and resource usage."""
 
 import collections
+import contextlib
 import mmap
 import re
 import subprocess
@@ -140,6 +141,18 @@ def _output(program, *args):
 
 def compile_cubin(source, expressions, architecture):
     """Return the binary, and the symbol of each expression."""
+    with _built(source, expressions, architecture) as (nvrtc, program):
+        symbols = [nvrtc.getLoweredName(program, expression) for expression in expressions]
+        return nvrtc.getCUBIN(program) + b"\0", symbols  # CuPy drops the last byte
+
+
+def compile_ptx(source, expression):
+    with _built(source, [expression], "compute_80") as (nvrtc, program):
+        return nvrtc.getPTX(program).decode()
+
+
+@contextlib.contextmanager
+def _built(source, expressions, architecture):
     from cupy_backends.cuda.libs import nvrtc
 
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
@@ -151,7 +164,6 @@ def compile_cubin(source, expressions, architecture):
             nvrtc.compileProgram(program, options)
         except nvrtc.NVRTCError:
             raise RuntimeError(f"{expressions} do not compile:\n{nvrtc.getProgramLog(program)}") from None
-        symbols = [nvrtc.getLoweredName(program, expression) for expression in expressions]
-        return nvrtc.getCUBIN(program) + b"\0", symbols  # CuPy drops the last byte
+        yield nvrtc, program
     finally:
         nvrtc.destroyProgram(program)

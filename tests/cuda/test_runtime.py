@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from nmsparse._core import arrays
 from nmsparse._core.arrays.cuda import use_allocator
-from nmsparse._cuda.runtime import driver
+from nmsparse._cuda.runtime import driver, ptx_check
 from tests.cuda import test_packed_compiled
 from tests.kronecker.ks_cases import BF16, case
 
@@ -54,7 +54,8 @@ def functions(monkeypatch):
     monkeypatch.setattr(cupy, "RawModule", raw_module)
     monkeypatch.setattr(cupy.cuda, "Device", Card)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
-    for name in ("_load", "_limits"):
+    monkeypatch.setattr(ptx_check, "require", lambda device: None)
+    for name in ("_load", "_compile", "_limits"):
         monkeypatch.setattr(driver, name, functools.cache(getattr(driver, name).__wrapped__))
     return loaded
 

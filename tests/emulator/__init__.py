@@ -9,10 +9,22 @@ from .errors import KernelFault, LaunchRefused
 from .host_runtime import launch_source
 
 __all__ = ["KernelFault", "LaunchRefused", "install", "launch_source"]
+REPLACED = [
+    "address",
+    "cublas",
+    "empty",
+    "flag",
+    "is_capturing",
+    "launch",
+    "limits",
+    "repeat",
+    "run_aside",
+    "view",
+]
 
 
 def install(monkeypatch):
     """Send the public API's work on host arrays to the CUDA launchers, and their launches here."""
     monkeypatch.setattr(backends, "select", lambda on_gpu: _cuda)
-    for name in ("address", "cublas", "empty", "flag", "is_capturing", "launch", "limits", "repeat", "view"):
+    for name in REPLACED:
         monkeypatch.setattr(driver, name, getattr(host_runtime, name))

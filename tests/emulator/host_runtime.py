@@ -69,6 +69,13 @@ def repeat(prepared, addresses):
     driver.launch(prepared.kernel, prepared.grid, prepared.threads, tuple(args), prepared.shared)
 
 
+def run_aside(kernel, grid, threads, data, shared):
+    copy = empty(data.shape, data.dtype)
+    copy[...] = data
+    driver.launch(kernel, grid, threads, [copy], shared)
+    return copy
+
+
 def launch_source(source, expression, grid, threads, args, shared=0):
     """Run a kernel under each sanitizer, require the same bits from both, and store them."""
     grid = (*(grid if isinstance(grid, tuple) else (grid,)), 1, 1)[:3]

@@ -2,12 +2,16 @@
 
 This is the only module of the back end that touches CuPy. Launchers call it as ``driver.launch(...)``
 and otherwise use only the shape, strides, dtype and views of their arrays, which lets the test emulator
-run them on NumPy arrays. Everything happens on the current device and stream, and only ``read`` waits.
+run them on NumPy arrays. Everything happens on the current device. Except for ``run_aside`` it is on the
+current stream, and only ``read`` waits.
 """
 
+import contextlib
+import ctypes
 import functools
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -40,6 +44,8 @@ CPP_TYPES = {
     np.dtype(np.float64): "double",
 }
 
+_PTX_GUARD = "NMSPARSE_PTX_CUH"  # in the source of every kernel that includes ptx.cuh
+_CAPTURE_MODE_RELAXED = 2  # a CUstreamCaptureMode in cuda.h
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
@@ -133,8 +139,26 @@ def repeat(prepared: Prepared, addresses: Sequence[int]) -> None:
     load(kernel)(grid, (threads,), tuple(values), shared_mem=shared)
 
 
+def run_aside(kernel: Kernel, grid: int, threads: int, data: np.ndarray, shared: int) -> np.ndarray:
+    """Run a kernel on a copy of a contiguous host array, wait for it alone, and return what it made of that.
+
+    It may be called while any thread records a graph: its stream and its memory are its own.
+    """
+    cupy = _cupy()
+    device = cupy.cuda.runtime.getDevice()
+    with _relaxed_capture():
+        stream, pool = _side_stream_and_pool(device)
+        there = cupy.ndarray(data.shape, data.dtype, pool.malloc(data.nbytes))
+        there.set(data, stream)
+        _compile(kernel, device)((grid,), (threads,), (there,), shared_mem=shared, stream=stream)
+        return there.get(stream, out=np.empty_like(data))
+
+
 def load(kernel: Kernel) -> Any:
-    """Return a kernel's function on the current device, compiled or from CuPy's disk cache."""
+    """Return a kernel's function on the current device, compiled or from CuPy's disk cache.
+
+    One that includes ptx.cuh is given only for a device on which those instructions have passed their check.
+    """
     return _load(kernel, _cupy().cuda.runtime.getDevice())
 
 
@@ -222,8 +246,41 @@ def _limits(device: int) -> Limits:
     )
 
 
+@contextlib.contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    """Let this thread allocate and wait, which would otherwise spoil a graph that is being recorded."""
+    exchange = _driver_library().cuThreadExchangeStreamCaptureMode  # CuPy has no binding of it.
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    if status := exchange(ctypes.byref(mode)):
+        raise _cupy().cuda.driver.CUDADriverError(status)
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
+
+
+@functools.cache
+def _driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def _side_stream_and_pool(device: int) -> tuple[Any, Any]:
+    """They are kept, because freeing memory would wait for the whole device."""
+    return _cupy().cuda.Stream(non_blocking=True), _cupy().cuda.MemoryPool()
+
+
 @functools.cache
 def _load(kernel: Kernel, device: int) -> Any:
+    if _PTX_GUARD in source(kernel.file):
+        from . import ptx_check  # It imports this module.
+
+        ptx_check.require(device)
+    return _compile(kernel, device)
+
+
+@functools.cache
+def _compile(kernel: Kernel, device: int) -> Any:
     shared_per_block = _limits(device).shared_per_block
     module = _cupy().RawModule(
         code=source(kernel.file), options=COMPILE_OPTIONS, name_expressions=[kernel.expression]
