@@ -1,5 +1,8 @@
 // A block's sums of products A B^T, channel by channel, in registers. A and B are tiles whose columns are the
 // depth of the sum. Half types run on tensor cores; float32 and float64 on fused multiply-adds.
+//
+// For half types, operand loads have no bank conflicts with 1, 2, 4, 6, 12 or 16 channels. They are two-way with
+// 3 or 8, and where a warp takes 4 of 16. Staging the output is two-way with an even number of channels.
 #include "ks_tile.cuh"
 
 // The share of the sums that one warp (tensor cores) or one thread (multiply-adds) holds.

@@ -1,8 +1,9 @@
-// One step of gemv.cu, in shared memory: a piece of a packed matrix, still packed,
-// and the part of x that meets it.
+// One step of gemv.cu, in shared memory: a piece of a packed matrix, still packed, and the part of x that meets it.
 //
 // Here each group is widened to a power of two of at least RUN columns, so that no run of columns crosses a
 // group and no group crosses a word of the bitmap. The usual patterns need no widening, and are copied as they lie.
+// Half types have no bank conflicts at 2:4, 4:8 and 8:16, in either direction. Denser patterns, longer groups and
+// wider values have some.
 #include "packed.cuh"
 #include "ptx.cuh"
 

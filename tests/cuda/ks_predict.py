@@ -1,9 +1,11 @@
 """Predict the H100 time of the Kronecker-sparse kernels from their launches and machine code, with no GPU.
 
-    python -m tests.cuda.ks_predict                   the table in docs/cuda.md
+    python -m tests.cuda.ks_predict                   a table of typical patterns
     python -m tests.cuda.ks_predict --grid bfloat16   quartiles over the paper's 627 patterns
 
-A kernel is taken to run at a fixed share of the speed of its busiest unit. This is a model, not a timing.
+A kernel is taken to run at a fixed share of the speed of its busiest unit. This is a model, not a timing:
+a share of copy bandwidth near SHARE_OF_PEAK says only that DRAM is the limit. It leaves out bank conflicts,
+and assumes that L2 merges the writes of blocks that share a cache line, as they do with d ≥ 32.
 """
 
 import argparse

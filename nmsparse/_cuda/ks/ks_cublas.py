@@ -1,5 +1,8 @@
 """One factor as a·d dense products by cuBLAS, for blocks so large that our tiles would lose.
 
+A tile of 16 channels is at most 32×64, so L2 limits it, and even with one channel ``mma.sync`` is slower than
+the ``wgmma`` of cuBLAS. With d > 1 each call copies the weights, channel by channel.
+
 The thresholds come from the model in tests/cuda/ks_predict.py. Close calls stay with our kernel.
 """
 

@@ -43,7 +43,10 @@ def _plan(x: Layout, left: Layout, right: Layout, y: Layout, limits: driver.Limi
 
 
 def _saves_time(rows: int, b: int, c: int, p: int, q: int) -> bool:
-    """Compare elements moved for each row of the batch: all through L2 if fused, else all through DRAM."""
+    """Compare elements moved for each row of the batch: all through L2 if fused, else all through DRAM.
+
+    2048→2048 gains with the 32 rows that an H100 has room for, but not with an A100's 16.
+    """
     ends = p * c + b * q
     return (ends + p * q * (b + c) / rows) / L2_SPEEDUP < ends + 2 * p * q
 

@@ -63,7 +63,10 @@ def unit(dtype: np.dtype, channels: int) -> Unit:
 
 
 def tile_channels(dtype: np.dtype, d: int, batch_inner: bool) -> int:
-    """Return how many adjacent channels a tile must cover to use whole sectors."""
+    """Return how many adjacent channels a tile must cover to use whole sectors.
+
+    Half types with d = 24, 40, 56… use half of each sector, which doubles their traffic in L2.
+    """
     sector = SECTOR_BYTES // dtype.itemsize
     if batch_inner:
         return 1
@@ -167,7 +170,7 @@ def _widest(sums: int) -> int:
 
 
 def _rows_beside(columns: int, sums: int, most: int) -> int:
-    """Return the rows of a tile of at most ``sums`` sums. 48 or 96 columns count as 64 or 128, in threads."""
+    """Return the rows of a tile of at most ``sums`` sums. 48 or 96 columns take the threads of 64 or 128."""
     return _power_of_two(min(sums // _power_of_two(2 * columns - 1), most))
 
 

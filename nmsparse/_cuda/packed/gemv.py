@@ -57,6 +57,7 @@ def _plan(x: Layout, packed: Packed, y: Layout, transposed: bool) -> tuple[Launc
     steps = ceil_div(all_steps, splits)
     splits = ceil_div(all_steps, steps)
 
+    # An array that is not in aligned vectors, or whose groups must be widened, moves element by element.
     as_it_lies = m == 1 << shift
     views = (
         strided(x, (as_it_lies or transposed) and x.has_vectors(1, VECTOR_BYTES // x_size)),
