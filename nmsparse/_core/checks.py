@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-MAX_M = 64
+from .scores import MAX_M
 
 
 def check_integer(name: str, value: Any) -> int:

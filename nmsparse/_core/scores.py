@@ -15,6 +15,8 @@ allow any choice among its other entries, but users would not expect that.
 Signed scores are scaled to ±``SCORE_CEILING``/2. Their sum bounds nothing, so they always get both passes.
 """
 
+MAX_M = 64
+
 # With scores below 2**29, prices, reduced costs and unsigned path lengths all fit in 32 bits.
 SCORE_CEILING = 2.0**29 - 2.0**20
 TOLERANCE = 7e-7
@@ -24,7 +26,7 @@ CLAMP = 2048
 ZOOM = 2**16
 ZOOMED_NOISE = 64
 
-DIAGONAL_NOISE = tuple((((d + 1) * 0x9E3779B1 % 2**32) ** 2 >> 24) % 1024 for d in range(64))
+DIAGONAL_NOISE = tuple((((d + 1) * 0x9E3779B1 % 2**32) ** 2 >> 24) % 1024 for d in range(MAX_M))
 """In 1024ths of ``noise``, for the cells with (j - i) % m = d. It solves an all-equal block at once."""
 
 # TSENOR. Up to PLAIN_TAU its kernel fits float32 as it is. Above, the scalings' exponents are absorbed every
@@ -34,6 +36,6 @@ ABSORB_EVERY = 4
 EXPONENT_LIMIT = 80
 
 
-def team_width(m: int) -> int:
+def block_width(m: int) -> int:
     """The side of the square in which a solver holds an m×m block: a power of two, at least 4."""
     return max(4, 1 << (m - 1).bit_length())

@@ -1,13 +1,15 @@
 """Numba kernels for host memory. ``_dispatch.backends.Backend`` is their interface."""
 
-from .ks.gradient import ks_matmul_grad, plan_ks_matmul_grad
-from .ks.product import ks_matmul, plan_ks_matmul
+from .ks.ks_forward import ks_matmul, plan_ks_matmul
+from .ks.ks_grad import ks_matmul_grad, plan_ks_matmul_grad
 from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
 from .masks.tsenor import tsenor_mask, tsenor_plan
-from .packed import nm_check, nm_pack, nm_unpack, plan_nm_matmul, plan_nm_weight_grad
+from .packed.nm_matmul import plan_nm_matmul
+from .packed.nm_weight_grad import plan_nm_weight_grad
+from .packed.packing import nm_check, nm_pack, nm_unpack
 
 __all__ = [
     "apply_mask",

@@ -1,6 +1,6 @@
 """Masks for ``signed`` scores and ``within`` another mask, from the back ends' plain solvers.
 
-Array operations rewrite the scores, a slab at a time, so that the default calls pay nothing for the options.
+Array operations rewrite the scores, a chunk at a time, so that the default calls pay nothing for the options.
 The scores are finite unless a check is waived, and then NaN and infinity count as zero.
 """
 
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.arrays import FLOATS, Array, Call, accumulator
-from .._core.scores import team_width
+from .._core.scores import block_width
 from .._dispatch import backends
 
-# Entries in a slab: what stays in a processor's cache, and what repays a GPU's launches.
-_HOST_SLAB, _GPU_SLAB = 1 << 18, 1 << 24
+# Entries in a chunk: what stays in a processor's cache, and what repays a GPU's launches.
+_HOST_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 24
 
 Solver = Callable[[Array, int, int, Array, bool], int | None]
 
@@ -32,7 +32,7 @@ class Options(NamedTuple):
 def first_non_finite(call: Call, w: Array) -> int | None:
     """The flat index of the first NaN or infinity in a (batch, rows, columns) array."""
     if w.dtype in FLOATS:
-        for matrices, rows in _slabs(call, w.shape, 1):
+        for matrices, rows in _chunks(call, w.shape, 1):
             finite = call.xp.isfinite(w[matrices, rows].astype(accumulator(w.dtype), copy=False))
             if not finite.all():
                 return (matrices.start * w.shape[1] + rows.start) * w.shape[2] + int(finite.argmin())
@@ -42,10 +42,10 @@ def first_non_finite(call: Call, w: Array) -> int | None:
 def solve_blocks(call: Call, w: Array, options: Options, mask: Array, heuristic: Solver | None) -> None:
     """Write transposable masks. A block leaves ``within`` only if it holds no full mask."""
     xp, (n, m, signed, within) = call.xp, options
-    for slab in _slabs(call, w.shape, m):
-        count, rows, columns = w[slab].shape
-        barred = None if within is None else _in_bands(xp, ~within[slab], m)
-        scores, lowest = _unit_scores(xp, w[slab], m, signed, barred)
+    for chunk in _chunks(call, w.shape, m):
+        count, rows, columns = w[chunk].shape
+        barred = None if within is None else _in_bands(xp, ~within[chunk], m)
+        scores, lowest = _unit_scores(xp, w[chunk], m, signed, barred)
         if n == m:
             kept = xp.ones(scores.shape, bool)
         elif heuristic is None:
@@ -56,27 +56,27 @@ def solve_blocks(call: Call, w: Array, options: Options, mask: Array, heuristic:
             if barred is not None and (kept & barred).any():
                 strayed = _of_blocks(xp, xp.any, kept & barred, m)
                 kept = xp.where(strayed, _solve_exactly(call, scores, barred, n, m), kept)
-        mask[slab] = kept.reshape(count, -1, kept.shape[2])[:, :rows, :columns]
+        mask[chunk] = kept.reshape(count, -1, kept.shape[2])[:, :rows, :columns]
 
 
 def solve_groups(call: Call, w: Array, options: Options, mask: Array) -> None:
     """Write ordinary masks along axis 1. A group leaves ``within`` only if that allows too few."""
     xp, (n, m, signed, within) = call.xp, options
-    for slab in _slabs(call, w.shape, m):
-        keys = _rank_keys(xp, w[slab], signed)
+    for chunk in _chunks(call, w.shape, m):
+        keys = _rank_keys(xp, w[chunk], signed)
         if within is not None:
-            keys = (keys + (keys < np.iinfo(keys.dtype).max)) * within[slab]
+            keys = (keys + (keys < np.iinfo(keys.dtype).max)) * within[chunk]
             missing = -keys.shape[1] % m
             if missing:  # The padding ranks above barred entries, and below all others.
                 keys = xp.pad(keys, ((0, 0), (0, missing), (0, 0)), constant_values=1)
         kept = xp.empty(keys.shape, bool)
         backends.select(call.on_gpu).nm_mask(keys, n, m, kept, False)
-        mask[slab] = kept[:, : mask[slab].shape[1]]
+        mask[chunk] = kept[:, : mask[chunk].shape[1]]
 
 
-def _slabs(call: Call, shape: tuple[int, ...], m: int) -> Iterator[tuple[slice, slice]]:
+def _chunks(call: Call, shape: tuple[int, ...], m: int) -> Iterator[tuple[slice, slice]]:
     """Whole matrices, or multiples of m rows of one, in the order of their entries."""
-    (batch, rows, columns), size = shape, _GPU_SLAB if call.on_gpu else _HOST_SLAB
+    (batch, rows, columns), size = shape, _GPU_CHUNK if call.on_gpu else _HOST_CHUNK
     count = max(1, size // (rows * columns))
     height = rows if rows * columns <= size else max(1, size // (m * columns)) * m
     for first in range(0, batch, count):
@@ -127,7 +127,7 @@ def _unit_scores(xp: ModuleType, w: Array, m: int, signed: bool, barred: Array) 
 def _solve_exactly(call: Call, scores: Array, barred: Array, n: int, m: int) -> Array:
     if barred is not None:
         # A cycle of moves changes 2m cells at most, so the others cannot make up for a barred one.
-        scores = call.xp.where(barred, np.float32(-1), scores * np.float32(0.5 / team_width(m)))
+        scores = call.xp.where(barred, np.float32(-1), scores * np.float32(0.5 / block_width(m)))
     kept = call.xp.empty(scores.shape, bool)
     backends.select(call.on_gpu).signed_mask(scores, n, m, kept)
     return kept

@@ -10,8 +10,8 @@ from numba import float32, uint8, uint32
 from torch.nn.functional import linear
 
 import nmsparse as nm
-from nmsparse._cpu.packed.registers import MOST_LANES
-from nmsparse._cpu.runtime import team
+from nmsparse._cpu.runtime import parallel
+from nmsparse._cpu.runtime.processor import REGISTER_BYTES
 from nmsparse._cpu.runtime.simd import (
     clear,
     lane_sum,
@@ -30,10 +30,11 @@ PRODUCT_TARGETS, STEP_TARGETS = {(8, 16): 1.4, (4, 16): 2.2}, {(8, 16): 1.25, (4
 SWEPT_PATTERNS = (2, 4), (8, 16), (16, 32), (12, 16)
 SWEEP = [(2**power, False) for power in range(13)] + [(batch, True) for batch in (1, 8, 32, 128)]
 COPIES = 8  # of a matrix, used in turn, so that none is still in the cache
+MOST_LANES = REGISTER_BYTES // 4
 LOOP_ROWS, LOOP_BAND, LOOP_STEP = 4, 64, 2 * MOST_LANES
 
 
-@team.team_kernel
+@parallel.parallel_kernel
 def dense_band(item, memory, w, x, y, columns):
     """The tuned dense loop for one bfloat16 vector. x is float32, with each step's even entries first."""
     sums, terms = local(float32, LOOP_ROWS, MOST_LANES), pointer(x, float32)
@@ -54,7 +55,7 @@ def dense_band(item, memory, w, x, y, columns):
 def dense_loop(x, w):
     terms, y = x.float().view(-1, MOST_LANES, 2).mT.contiguous(), torch.empty(1, len(w))
     operands = w.data_ptr(), terms.data_ptr(), y.data_ptr(), w.shape[1]
-    team.run_on_team(dense_band, operands, len(w) // LOOP_BAND, w.numel() / 4, 0)
+    parallel.parallel_for(dense_band, operands, len(w) // LOOP_BAND, w.numel() / 4, 0)
     return y.to(x.dtype)
 
 

@@ -9,11 +9,11 @@ IN_PLACE = [
     case((3, 48, 32, 1), F32, 101),  # blocks joined into one product
     case((2, 80, 272, 1), F32, 59),  # a narrower last panel; inputs in two parts
     case((3, 40, 24, 2), F32, 57),
-    case((2, 20, 12, 4), F32, 1030),  # two stretches
+    case((2, 20, 12, 4), F32, 1030),  # two chunks
     case((1, 6, 10, 8), F32, 33),
     case((5, 3, 2, 16), F32, 56),
-    case((2, 7, 67, 48), F32, 50),  # copied strands, in two parts
-    case((6, 128, 128, 4), F32, 35),  # sections
+    case((2, 7, 67, 48), F32, 50),  # copied d-slices, in two parts
+    case((6, 128, 128, 4), F32, 35),  # components
     case((1, 400, 352, 2), F32, 50),  # weights beyond the cache
     case((2, 9, 5, 16), F64, 41),
     Case(((1, 16, 16, 16), (16, 16, 16, 1)), F32, 70),

@@ -1,20 +1,21 @@
 """The disk cache gives a kernel back only if it is whole and up to date."""
 
 import importlib
+import pkgutil
 import sys
 
 import numba
 import pytest
 
-from nmsparse._cpu.ks import kernels
-from nmsparse._cpu.masks import exact, nm
-from nmsparse._cpu.runtime import cache
+from nmsparse._core.arrays import FLOATS
+from nmsparse._cpu.runtime.numba_internals import cache
+from tests.test_layout import FILES, imports_in, part_of
+from tests.test_layout import PACKAGE as PACKAGE_FOLDER
 
 PACKAGE = {
     "__init__": "",
     "limits": "STEP = 1",
-    "unrelated": "",
-    "relay": "from .limits import (  # a comment\n    STEP,\n)",
+    "relay": "import importlib\nSTEP = importlib.import_module('.limits', __package__).STEP",
     "factory": "def make(step, scale):\n    return lambda value: step(value) * scale",
     "entry": """
 from nmsparse._cpu.runtime import jit
@@ -41,8 +42,7 @@ def run(monkeypatch, package):
     monkeypatch.syspath_prepend(package.parent)
 
     def run_once(after_import=lambda: None):
-        cache._scan.cache_clear()
-        cache._file_of.cache_clear()
+        cache._digest.cache_clear()
         add = importlib.import_module(f"{package.name}.entry").add
         after_import()
         result = add(10), bool(add.stats.cache_hits)
@@ -53,9 +53,9 @@ def run(monkeypatch, package):
     return run_once
 
 
-def test_a_kernel_follows_the_modules_that_it_imports_and_no_others(run, package):
+def test_a_kernel_follows_its_folder_however_that_is_imported(run, package):
     assert [run(), run()] == [(11, False), (11, True)]
-    (package / "unrelated.py").write_text("EDITED = True")
+    (package.parent / "unrelated.py").write_text("EDITED = True")
     assert run() == (11, True)
     (package / "limits.py").write_text("STEP = 2")
     assert [run(), run()] == [(12, False), (12, True)]
@@ -66,16 +66,23 @@ def test_an_edit_after_the_import_does_not_label_old_code_as_new(run, package):
     assert run() == (12, False)
 
 
-def test_our_kernels_depend_on_their_constants_and_not_on_each_other():
-    def sources(kernel):
-        return {name.removeprefix("nmsparse.") for name in cache.sources_of(kernel)}
+def test_a_kernel_follows_the_shared_sources(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "SHARED_SOURCES", [shared := tmp_path / "shared.py"])
+    for source, cached in ("", False), ("", True), ("EDITED = True", False):
+        shared.write_text(source)
+        assert run() == (11, cached)
 
-    assert {"_core.scores", "_cpu.masks.exact", "_cpu.runtime.simd", "_cpu.runtime.jit"} <= sources(
-        exact._exact_range
-    )
-    assert "_core.checks" in sources(nm._nm_range)
-    assert not {"_cpu.masks.greedy", "_cpu.ks.kernels"} & sources(exact._exact_range)
-    assert not {"_core.scores", "_cpu.masks.exact"} & sources(kernels.forward)
+
+def test_kernels_can_take_nothing_from_a_source_that_the_cache_ignores():
+    """Numba compiles no plain function of Python, and our other imports are those and classes."""
+    for path in (path for path in FILES if part_of(path) == "_cpu" and path.parent.name != "_cpu"):
+        for dotted in (dotted for dotted, _ in imports_in(path) if dotted.startswith("nmsparse.")):
+            source = PACKAGE_FOLDER.parent.joinpath(*dotted.split("."))
+            if any(source.is_relative_to(p.with_suffix("")) for p in (path.parent, *cache.SHARED_SOURCES)):
+                continue
+            value = pkgutil.resolve_name(dotted)
+            assert dotted.startswith("nmsparse._core."), (path.name, dotted)
+            assert callable(value) or value is FLOATS, (path.name, dotted)
 
 
 @pytest.mark.parametrize(

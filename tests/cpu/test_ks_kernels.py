@@ -10,8 +10,8 @@ import torch
 
 import nmsparse as nm
 from nmsparse._core.arrays import Layout
-from nmsparse._cpu.ks import operands, steps
-from nmsparse._cpu.runtime import team, threads
+from nmsparse._cpu.ks import in_place_plans, ks_operands
+from nmsparse._cpu.runtime import parallel, threads
 from tests.cpu.guards import guarded, posix
 from tests.cpu.ks_routes import BY_TILES, IN_PLACE, check
 from tests.kronecker.ks_cases import F32, VIEWS, case, expected, far_apart
@@ -22,14 +22,14 @@ def test_the_cases_take_their_routes(case):
     x, factors, y = case.arrays()
     x, y = (x.T, y.T) if case.batch_last else (x, y)
     x, y, *factors = (Layout(a.dtype, a.shape, a.strides) for a in (x, y, *factors[::-1]))
-    assert steps.suits([x, y], operands.patterns_of(factors), factors) == (case in IN_PLACE)
+    assert in_place_plans.suits([x, y], ks_operands.patterns_of(factors), factors) == (case in IN_PLACE)
 
 
 @posix
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("case", [*IN_PLACE, *BY_TILES], ids=str)
 def test_arrays_and_scratch_that_touch_the_edge_of_their_memory(monkeypatch, case, at_end):
-    monkeypatch.setattr(team, "scratch", lambda size, *_: guarded(np.full(size, 0xFF, np.uint8), at_end))
+    monkeypatch.setattr(parallel, "scratch", lambda size, *_: guarded(np.full(size, 0xFF, np.uint8), at_end))
     check(case, lambda array: guarded(array, at_end))
 
 
@@ -52,7 +52,7 @@ def test_any_gradient_of_a_chain_in_place_can_be_skipped():
             assert (found == wanted).all() if need else found is None
 
 
-def test_an_infinity_stays_in_its_own_strand_of_a_group():
+def test_an_infinity_stays_in_its_own_d_slice_of_a_group():
     x, w = np.ones((40, 2 * 8 * 4), F32), np.ones((2, 8, 8, 4), F32)
     x[7, 1] = np.inf
     assert np.argwhere(~np.isfinite(nm.ks_matmul(x, w))).tolist() == [[7, 4 * j + 1] for j in range(8)]
@@ -66,11 +66,11 @@ def test_offsets_beyond_32_bits(tmp_path):
     assert (nm.ks_matmul(x, *factors, out=dy) == y).all()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's team used")
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's thread pool used")
 def test_only_tensors_get_pytorchs_threads_and_the_bits_are_the_same(monkeypatch):
     pooled, before = [], torch.get_num_threads()
-    monkeypatch.setattr(team, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))
-    monkeypatch.setattr(team, "MAX_CYCLES_PER_LAUNCH", 1)
+    monkeypatch.setattr(parallel, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))
+    monkeypatch.setattr(parallel, "MAX_CYCLES_PER_LAUNCH", 1)
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
     x, (w,), dy = case((6, 128, 128, 4), F32, 1100).arrays(exact=False)
     torch.set_num_threads(2)

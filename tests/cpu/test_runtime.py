@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import nmsparse as nm
-from nmsparse._cpu.ks import gradient, product, sections
+from nmsparse._cpu.ks import components, ks_forward, ks_grad
 from nmsparse._cpu.runtime import records, threads
 from tests.kronecker.ks_cases import Case, expected
 from tests.masks.mask_cases import weights
@@ -154,9 +154,9 @@ def test_a_long_butterfly_takes_memory_in_proportion_and_frees_it():
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(sections, "MAX_TILE_BYTES", 0)
-    monkeypatch.setattr(sections, "TILE_BYTES", 4096)
-    for module, choose in (product, "_choose_product"), (gradient, "_choose_gradient"):
+    monkeypatch.setattr(components, "MAX_TILE_BYTES", 0)
+    monkeypatch.setattr(components, "TILE_BYTES", 4096)
+    for module, choose in (ks_forward, "_choose_product"), (ks_grad, "_choose_gradient"):
         monkeypatch.setattr(module, choose, getattr(module, choose).__wrapped__)
 
 
@@ -164,7 +164,7 @@ def little_memory(monkeypatch):
 @pytest.mark.parametrize(("batch", "batch_last"), [(1, False), (70, False), (70, True)])
 def test_a_chain_in_halves_and_interleaved_sets(little_memory, batch, batch_last, dtype):
     patterns = (1, 3, 2, 48), (2, 2, 2, 24), (4, 4, 3, 6), (12, 6, 5, 1)
-    assert sections.needs_halving(patterns[::-1], 4, batch_last)
+    assert components.needs_halving(patterns[::-1], 4, batch_last)
     x, factors, dy = Case(patterns, np.dtype(dtype), batch, batch_last).arrays()
     chain, (y, dx, dws) = nm.KSChain(factors), expected(x, factors, dy, batch_last)
     assert (chain.apply(x, batch_last=batch_last) == y.astype(dtype)).all()
@@ -218,7 +218,7 @@ def test_half_values_on_a_processor_without_f16c_or_avx():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("batch", [1, 4, 5])
-def test_a_few_vectors_through_one_to_three_factors(batch, dtype):
+def test_gemv_through_one_to_three_factors(batch, dtype):
     patterns = (2, 3, 3, 16), (1, 3, 5, 32), (10, 16, 48, 1)
     for count in 1, 2, 3:
         x, factors, dy = Case(patterns[-count:], np.dtype(dtype), batch).arrays()
@@ -241,7 +241,7 @@ def test_stale_scratch_memory_changes_no_gradient_and_raises_no_warning():
     [[(24, 48, 50, 1)], [(6, 13, 9, 8)], [(4, 7, 40, 6), (12, 40, 30, 2)], [(64, 2, 3, 12), (64, 9, 8, 4)]],
     ids=str,
 )
-def test_long_batches_in_many_sections_and_stretches(patterns, batch_last, dtype):
+def test_long_batches_in_many_components_and_chunks(patterns, batch_last, dtype):
     x, factors, dy = Case(tuple(patterns), np.dtype(dtype), 1101, batch_last).arrays()
     y, dx, dws = expected(x, factors, dy, batch_last)
     chain = nm.KSChain(factors)

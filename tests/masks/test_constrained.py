@@ -104,12 +104,12 @@ def test_padding_is_allowed_and_scores_lowest(device, name, signed):
 
 
 @pytest.mark.parametrize("name", ["exact", "greedy", "nm_mask"])
-def test_slabs_and_layouts_change_nothing(name, monkeypatch):
+def test_chunks_and_layouts_change_nothing(name, monkeypatch):
     w, within = weights("four-bit", (3, 22, 12)), room_for(2, 4, (3, 22, 12), 0.6)
     call = partial(FUNCTIONS[name], n=2, m=4, signed=True, pad=True)
     whole = [call(view.copy(), within=within) for view in views(w)]
     for size in 100, 600:
-        monkeypatch.setattr(constrained, "_HOST_SLAB", size)
+        monkeypatch.setattr(constrained, "_HOST_CHUNK", size)
         for view, expected in zip(views(w), whole, strict=True):
             assert (call(view, within=np.asfortranarray(within)) == expected).all()
         broken = w.copy()

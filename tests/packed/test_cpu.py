@@ -16,9 +16,9 @@ import nmsparse as nm
 from nmsparse import _cpu
 from nmsparse._core.packed_operand import Packed
 from nmsparse._core.scheme import Scheme
-from nmsparse._cpu.packed import batch as tiling
-from nmsparse._cpu.packed import convert
-from nmsparse._cpu.runtime import processor, team, threads
+from nmsparse._cpu.packed import batch_tiles as tiling
+from nmsparse._cpu.packed import packing
+from nmsparse._cpu.runtime import parallel, processor, threads
 from nmsparse._dispatch import plans
 from tests.cpu.guards import guarded, posix
 from tests.devices import Host
@@ -32,7 +32,7 @@ CPU = Host("cpu")
 @pytest.fixture
 def guarded_scratch(monkeypatch):
     """Scratch memory of exactly the size asked for, full of NaN."""
-    for module in team, convert:
+    for module in parallel, packing:
         monkeypatch.setattr(module, "scratch", lambda size, threads=1: guarded(np.full(size, 0xFF, np.uint8)))
 
 
@@ -84,10 +84,10 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(guarded_scratch, seed):
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("budget", [1, 1 << 20])
-def test_a_batch_in_several_rounds(monkeypatch, dtype, budget):
-    monkeypatch.setattr(tiling, "_ROUND_BYTES", budget)
+def test_a_batch_in_several_chunks(monkeypatch, dtype, budget):
+    monkeypatch.setattr(tiling, "_CHUNK_BYTES", budget)
     w, mask = sparse((40, 200), 2, 4, dtype)
-    assert len(tiling.rounds(2500, 200, 4)) > 1
+    assert len(tiling.chunks_of(2500, 200, 4)) > 1
     check_products(CPU, w, mask, packed_on(CPU, w, mask, 2, 4), 2500)
 
 
@@ -153,10 +153,10 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch, torch_threads, ours,
     assert results() == alone
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's team used")
-def test_pytorchs_team_does_the_work_where_it_has_several_threads(monkeypatch, torch_threads):
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's thread pool used")
+def test_pytorchs_threads_do_the_work_where_it_has_several(monkeypatch, torch_threads):
     pooled = []
-    monkeypatch.setattr(team, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))
+    monkeypatch.setattr(parallel, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
     for count in 2, 1:
         torch_threads(count)
@@ -166,7 +166,7 @@ def test_pytorchs_team_does_the_work_where_it_has_several_threads(monkeypatch, t
 
 @posix
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_python_threads_and_a_child_forked_after_the_team_has_run(monkeypatch, torch_threads):
+def test_python_threads_and_a_child_forked_after_pytorchs_threads_have_run(monkeypatch, torch_threads):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
     torch_threads(2)
     first = results()
@@ -174,6 +174,12 @@ def test_python_threads_and_a_child_forked_after_the_team_has_run(monkeypatch, t
         assert all(found == first for found in pool.map(lambda _: results(), range(3)))
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(results).get(timeout=120) == first
+
+
+def test_pytorchs_threads_are_left_alone_where_a_fork_cannot_be_seen(monkeypatch):
+    """Under gVisor every process has the flags 0, and a forked one would wait for threads that are gone."""
+    monkeypatch.setattr(parallel.Path, "read_bytes", lambda path: b"7 (python) R 1 7 7 0 0 0 0 0")
+    assert parallel._find_openmp.__wrapped__() is None
 
 
 def run_for(name, features, *checks):

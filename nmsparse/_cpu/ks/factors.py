@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numba import uint8
 
-from ..runtime.jit import apart, helper, inline
+from ..runtime.jit import helper, inline, noinline
 from ..runtime.networks import columns_of
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import call_routine
@@ -24,8 +24,8 @@ from ..runtime.simd import (
     store,
 )
 from ..runtime.tiles import line_length
-from .dense import PANEL_BYTES, PANEL_LINES, panels_for
-from .lookahead import take
+from .gemm import PANEL_BYTES, PANEL_LINES, panels_for
+from .prefetching import next_prefetch
 
 NARROW_BLOCK = 6
 """Up to this c, a block's row would leave most of a line empty, so its gradient is summed along the batch."""
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
     pitch: int
 
 
-class Engine(NamedTuple):
+class GemmHandle(NamedTuple):
     """The address of the dense product for groups of one value, and its prefetch queue."""
 
     routine: int
@@ -75,11 +75,9 @@ def _apply_butterflies(
             row, at = 2 * (i * factor.d + l), w + (i * factor.stride_i + l * factor.stride_l)
             w00, w01, w10, w11 = at[0], at[along], at[down], at[down + along]
             inputs = source.start + row * source.pitch
-            upper, lower = (
-                target.start + slots[row] * target.pitch,
-                target.start + slots[row + 1] * target.pitch,
-            )
-            upcoming, pace = take(ahead, (columns + line - 1) // line)
+            upper = target.start + slots[row] * target.pitch
+            lower = target.start + slots[row + 1] * target.pitch
+            upcoming, pace = next_prefetch(ahead, (columns + line - 1) // line)
             for t in range(0, columns, line):
                 prefetch(pointer(upcoming, uint8))
                 upcoming += pace
@@ -88,14 +86,14 @@ def _apply_butterflies(
                 store(lower + t, multiply_add(second, w11, multiply_add(first, w10, 0)))
 
 
-@apart
+@noinline
 def apply_factor(
-    target: Tile, slots: Any, source: Tile, columns: int, w: Any, factor: Factor, engine: Engine
+    target: Tile, slots: Any, source: Tile, columns: int, w: Any, factor: Factor, gemm: GemmHandle
 ) -> None:
     """Multiply a tile by a factor. Output (i, l, j) goes to the row that ``slots`` lists in that order."""
     _, b, c, d, _, down, along, _ = factor
     if b == 2 and c == 2:
-        _apply_butterflies(target, slots, source, columns, w, factor, engine.ahead)
+        _apply_butterflies(target, slots, source, columns, w, factor, gemm.ahead)
         return
     size, panels = itemsize(w), panels_for((columns + line_length(w) - 1) // line_length(w))
     for i in range(factor.a):
@@ -103,7 +101,7 @@ def apply_factor(
             left = w + (i * factor.stride_i + l * factor.stride_l), 0, down * size, along * size
             right = source.start + (i * d + l) * c * source.pitch, PANEL_BYTES, source.pitch * size
             to = target.start, PANEL_BYTES, target.pitch * size, LINE_BYTES, slots + (i * d + l) * b
-            call_routine(engine.routine, ((b, c), panels, left, right, to, (0, engine.ahead)))
+            call_routine(gemm.routine, ((b, c), panels, left, right, to, (0, gemm.ahead)))
 
 
 @helper
@@ -145,12 +143,8 @@ def _add_dot_products_in_fours(dw: Any, dy: Any, x: Any, pitch: int, columns: in
     for j in range(0, factor.b, 2):
         for k in range(0, factor.c, 2):
             left, right, to = dy + j * pitch, x + k * pitch, dw + (j * factor.stride_j + k)
-            dy0, dy1, x0, x1 = (
-                _load_line(left),
-                _load_line(left + pitch),
-                _load_line(right),
-                _load_line(right + pitch),
-            )
+            dy0, dy1 = _load_line(left), _load_line(left + pitch)
+            x0, x1 = _load_line(right), _load_line(right + pitch)
             s00, s01, s10, s11 = dy0 * x0, dy0 * x1, dy1 * x0, dy1 * x1
             for t in range(line_length(x), columns, line_length(x)):
                 dy0, dy1 = _load_line(left + t), _load_line(left + (pitch + t))
@@ -165,7 +159,7 @@ def _add_dot_products_in_fours(dw: Any, dy: Any, x: Any, pitch: int, columns: in
 
 @inline
 def _add_outer_products(
-    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, engine: Engine
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, gemm: GemmHandle
 ) -> None:
     line, size = line_length(x), itemsize(x)
     for k in range(0, factor.c, PANEL_LINES * line):
@@ -178,14 +172,12 @@ def _add_outer_products(
                     store(turned + ((t + row) * lines * line + part), square[row])
         left, right = (dy, 0, pitch * size, size), (turned, 0, lines * LINE_BYTES)
         to = dw + k, 0, factor.stride_j * size, LINE_BYTES, 0
-        call_routine(
-            engine.routine, ((factor.b, columns), (1, lines, lines), left, right, to, (1, engine.ahead))
-        )
+        call_routine(gemm.routine, ((factor.b, columns), (1, lines, lines), left, right, to, (1, gemm.ahead)))
 
 
-@apart
+@noinline
 def add_weight_gradient(
-    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, engine: Engine
+    dw: Any, dy: Any, x: Any, pitch: int, columns: int, factor: Factor, turned: Any, gemm: GemmHandle
 ) -> None:
     """Add a tile's share to ``dw``, whose rows are padded to whole lines unless the block is narrow.
 
@@ -203,4 +195,4 @@ def add_weight_gradient(
             elif factor.c <= NARROW_BLOCK:
                 _add_dot_products(sums, outputs, inputs, pitch, columns, factor)
             else:
-                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned, engine)
+                _add_outer_products(sums, outputs, inputs, pitch, columns, factor, turned, gemm)

@@ -1,8 +1,8 @@
 """Products and gradients that need no transposition: the lines run along the features of each vector.
 
 A factor's d values of one (i, k) are adjacent. If they fill part of a line, they are one group of the dense
-product, and a line of outputs holds several j. Otherwise each whole line of them, a *strand*, is a product of
-its own. A block of vectors goes through a list of steps, which ``steps.py`` plans. All sizes are in bytes.
+product, and a line of outputs holds several j. Otherwise each whole line of them, a *d-slice*, is a
+product of its own. A block of vectors goes through the steps from ``in_place_plans.py``. Sizes are in bytes.
 """
 
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from numba import int64, uint8
 
 from ..runtime.jit import helper, inline
+from ..runtime.parallel import parallel_kernel
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import call_routine, read_record
 from ..runtime.simd import load, local, pointer, store
-from ..runtime.team import team_kernel
-from .lookahead import QUEUE_FIELDS, aim, restart
-from .stretches import Stretches, locate
+from .chunks import Chunks, locate
+from .prefetching import QUEUE_FIELDS, enqueue, reset_queue
 
 ARRAYS = 3
 """A step numbers its matrices: x, then y or dy, then dx, and from here on those in scratch memory."""
@@ -35,14 +35,14 @@ class Schedule(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One section of an array's vectors."""
+    """One component of an array's vectors."""
 
     pitch: int
     length: int
 
 
 class Step(NamedTuple):
-    """Multiply ``source`` by one section of a factor, and add its products with ``partner`` to ``sums``.
+    """Multiply ``source`` by one component of a factor, and add its products with ``partner`` to ``sums``.
 
     Going backward, the factor is a transpose, and ``partner`` holds what the forward pass gave it.
     """
@@ -58,8 +58,8 @@ class Step(NamedTuple):
     b: int
     c: int
     width: int  # of d values
-    strands: int
-    lines: int  # of a block's outputs in one strand
+    d_slices: int
+    lines: int  # of a block's outputs in one d-slice
     panels: int  # of a run
     panel_lines: int
     last_lines: int
@@ -83,16 +83,13 @@ def _copied(room: int, start: int, pitch: int, stride: int, count: int, lines: i
 
 
 @inline
-def _multiply_strand(
+def _multiply_d_slice(
     step: Step, matrices: Any, count: int, weights: int, sums: int, room: int, ahead: Any
 ) -> None:
-    """One strand of one run of blocks."""
+    """One d-slice of one run of blocks."""
     (source, source_pitch), (target, target_pitch), (partner, partner_pitch) = matrices
     c, width, panel = step.c, step.width, step.panel_lines * LINE_BYTES
-    panels, stride = (
-        (step.panels, step.panel_lines, step.last_lines),
-        width if width > LINE_BYTES else LINE_BYTES,
-    )
+    panels, stride = (step.panels, step.panel_lines, step.last_lines), max(width, LINE_BYTES)
     target_panel = step.panel_lines * stride
     sums_panel = c * target_panel if step.joined > 1 else target_panel
     if sums and step.copies_partner:
@@ -117,30 +114,20 @@ def _multiply_strand(
 
 @inline
 def _take_step(
-    step: Step, matrices: Any, section: int, count: int, places: Any, room: int, ahead: Any
+    step: Step, matrices: Any, component: int, count: int, places: Any, room: int, ahead: Any
 ) -> None:
     (source, source_pitch), (target, target_pitch), (partner, partner_pitch) = matrices
-    (weights, sums), strand_bytes = places, step.panels * step.c * step.panel_lines * LINE_BYTES
+    (weights, sums), d_slice_bytes = places, step.panels * step.c * step.panel_lines * LINE_BYTES
     for i in range(step.a):
-        run, length = section * step.a + i, step.joined * step.width
-        for strand in range(step.strands):
-            inputs, outputs = (
-                i * step.c * length + strand * LINE_BYTES,
-                i * step.b * length + strand * LINE_BYTES,
-            )
-            _multiply_strand(
-                step,
-                (
-                    (source + inputs, source_pitch),
-                    (target + outputs, target_pitch),
-                    (partner + outputs, partner_pitch),
-                ),
-                count,
-                weights + (run * step.strands + strand) * strand_bytes if weights else 0,
-                sums + run * step.c * step.b * length + strand * LINE_BYTES if sums else 0,
-                room,
-                ahead,
-            )
+        run, length = component * step.a + i, step.joined * step.width
+        for d_slice in range(step.d_slices):
+            inputs = i * step.c * length + d_slice * LINE_BYTES
+            outputs = i * step.b * length + d_slice * LINE_BYTES
+            its_target, its_partner = (target + outputs, target_pitch), (partner + outputs, partner_pitch)
+            its_weights = weights + (run * step.d_slices + d_slice) * d_slice_bytes if weights else 0
+            its_sums = sums + run * step.c * step.b * length + d_slice * LINE_BYTES if sums else 0
+            parts = (source + inputs, source_pitch), its_target, its_partner
+            _multiply_d_slice(step, parts, count, its_weights, its_sums, room, ahead)
 
 
 @inline
@@ -150,22 +137,22 @@ def _matrix(index: int, starts: Any, arrays: Any, memory: int, schedule: Schedul
     return memory + (index - ARRAYS) * schedule.block * schedule.pitch, schedule.pitch
 
 
-@team_kernel
-def run_steps(item: int, memory: int, stretches: Any, description: int, addresses: int) -> None:
-    """Take one section of a stretch of vectors through the steps, a block at a time."""
+@parallel_kernel
+def run_steps(item: int, memory: int, chunks: Any, description: int, addresses: int) -> None:
+    """Take one component of a chunk of vectors through the steps, a block at a time."""
     schedule, places = read_record(Schedule, pointer(description, int64), 0), pointer(addresses, int64)
     arrays = pointer(description, int64) + _SCHEDULE_FIELDS
-    section, sums_offset, start, stop = locate(item, Stretches(*stretches), schedule.batch)
+    component, sums_offset, start, stop = locate(item, Chunks(*chunks), schedule.batch)
     starts, ahead = local(int64, 1, ARRAYS), local(int64, 1, QUEUE_FIELDS)
     for first in range(start, stop, schedule.block):
         count = min(schedule.block, stop - first)
         upcoming = min(schedule.block, stop - first - count)
-        restart(ahead, description)
+        reset_queue(ahead, description)
         for index in range(ARRAYS - 1, -1, -1):
             pitch, length = read_record(Rows, arrays, index)
-            starts[index] = places[index] + first * pitch + section * length
+            starts[index] = places[index] + first * pitch + component * length
             if places[index]:
-                aim(ahead, starts[index] + count * pitch, length, pitch, upcoming, schedule.prefetches)
+                enqueue(ahead, starts[index] + count * pitch, length, pitch, upcoming, schedule.prefetches)
         for index in range(schedule.steps):
             step = read_record(Step, arrays + ARRAYS * _ROWS_FIELDS, index)
             matrices = (
@@ -175,4 +162,4 @@ def run_steps(item: int, memory: int, stretches: Any, description: int, addresse
             )
             weights = places[step.weights] if step.weights != NOTHING else 0
             sums = places[step.sums] + sums_offset if step.sums != NOTHING else 0
-            _take_step(step, matrices, section, count, (weights, sums), memory + schedule.staging, ahead)
+            _take_step(step, matrices, component, count, (weights, sums), memory + schedule.staging, ahead)

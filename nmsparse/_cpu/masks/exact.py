@@ -41,16 +41,16 @@ from .groups import (
     block_kernel,
     block_of,
     cut,
-    fetch_ahead,
     get,
     kept_row,
     load_scores,
     pad_with_lowest,
+    prefetch_next_group,
     put,
     separate_blocks,
-    sheet,
     solve_blocks,
     store_mask,
+    tile,
 )
 
 SWEEPS = 3
@@ -111,7 +111,7 @@ def _price_lines(
     """Price each row (or column) halfway between its n-th and (n+1)-th best; ``bounds`` gets the n-th."""
     line, spare = local(int32, width, LANES), local(int32, width, LANES)
     for i in range(settings.m):
-        fetch_ahead(settings, i, turn, 2 * SWEEPS + 1, width)
+        prefetch_next_group(settings, i, turn, 2 * SWEEPS + 1, width)
         for j in range(size(width)):
             put(line, j, get(scores, i * across + j * along) - get(crossing, j))
         above, below = cut(line, spare, settings.n, width)
@@ -248,7 +248,7 @@ def _solve_scores(
         separate_blocks(work, scores, m, width)
     while unbalanced:
         lane = lowest_bit(unbalanced)
-        _mend(kept, lane, block_of(work, lane, width), v, counts, settings, width, sheet(work, 2, width))
+        _mend(kept, lane, block_of(work, lane, width), v, counts, settings, width, tile(work, 2, width))
         unbalanced &= unbalanced - 1
 
 
@@ -256,7 +256,7 @@ def _solve_scores(
 def exact(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Solve one group of blocks. ``_core/scores.py`` explains the scaling and the second pass."""
     n, m = settings.n, settings.m
-    magnitudes, scores, noise_table = pointer(work, float32), sheet(work, 1, width), sheet(work, 2, width)
+    magnitudes, scores, noise_table = pointer(work, float32), tile(work, 1, width), tile(work, 2, width)
     kept, zoomed = local(uint8, width, width), local(uint8, width, width)
     u, v = local(int32, width, LANES), local(int32, width, LANES)
 
@@ -267,14 +267,14 @@ def exact(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> No
         noise, coarse = splat(MIN_NOISE, int32, LANES), _ALL_LANES
     _spread_noise(noise_table, maximum(noise, MIN_NOISE), m)
     _quantise(scores, magnitudes, noise_table, m, width)
-    _solve_scores(kept, scores, v, int(_ALL_LANES), settings, width, sheet(work, 3, width))
+    _solve_scores(kept, scores, v, int(_ALL_LANES), settings, width, tile(work, 3, width))
 
     if coarse:
         _price_lines(u, u, scores, size(width), 1, v, 2 * SWEEPS, settings, width)
         _magnify(magnitudes, u, v, m, width)
         _spread_noise(noise_table, splat(ZOOMED_NOISE, int32, LANES), m)
         _quantise(scores, magnitudes, noise_table, m, width)
-        _solve_scores(zoomed, scores, v, coarse, settings, width, sheet(work, 3, width))
+        _solve_scores(zoomed, scores, v, coarse, settings, width, tile(work, 3, width))
         for cell in range(m * size(width)):
             kept[cell] = (kept[cell] & ~coarse) | (zoomed[cell] & coarse)
     store_mask(out, kept, m, width)

@@ -9,8 +9,7 @@ import itertools
 from typing import Any
 
 import numpy as np
-from numba import float32, int32, uint8
-from numba.core import types
+from numba import float32, int32, types, uint8
 
 from ..runtime.jit import inline
 from ..runtime.networks import LANES, emit_line, interleave

@@ -35,9 +35,9 @@ from .groups import (
     pad_with_lowest,
     put,
     separate_blocks,
-    sheet,
     solve_blocks,
     store_mask,
+    tile,
 )
 
 # Scores lie in [0, 1], so a swap's gain plus 2 is positive, and then floats order like their bits.
@@ -139,7 +139,7 @@ def _local_search(kept: Any, lane: int, block: Any, settings: Settings, width: A
 
 @helper
 def round_and_search(out: Any, priority: Any, scores: Any, settings: Settings, width: Any, work: Any) -> None:
-    """Write the masks for a sheet of priorities, filled up by ``scores``; ``work`` is two sheets."""
+    """Write the masks for a tile of priorities, filled up by ``scores``; ``work`` is two tiles."""
     m, kept, blocks = settings.m, local(uint8, width, width), pointer(work, float32)
     _make_keys(work, priority, m, width)
     _round_greedily(kept, work, settings, width)
@@ -154,7 +154,7 @@ def greedy(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> N
     """Solve one group of blocks by rounding their scores."""
     scores = pointer(work, float32)
     load_scores(scores, strip, settings.m, width, 1.0)
-    round_and_search(out, scores, scores, settings, width, sheet(work, 1, width))
+    round_and_search(out, scores, scores, settings, width, tile(work, 1, width))
 
 
 _greedy_range = block_kernel(greedy)

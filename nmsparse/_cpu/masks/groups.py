@@ -1,6 +1,6 @@
 """What the block solvers share: the loop over strips, and groups of blocks laid out one to a lane.
 
-``width`` is m rounded up to a power of two, known at compile time; n and m are not. A *sheet* holds one
+``width`` is m rounded up to a power of two, known at compile time; n and m are not. A *tile* holds one
 vector for each cell of a width × width block. ``kept`` holds one byte for each, a bit for each lane.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32, int32, int64, uint8
 
-from ..._core.scores import team_width
+from ..._core.scores import block_width
 from ..runtime.jit import helper, inline, kernel
 from ..runtime.networks import LANES, deinterleave, interleave, middle_pair, sort_line
 from ..runtime.records import call_routine
@@ -23,8 +23,8 @@ from .strips import MAGNITUDE, STRIP_COLUMNS, STRIP_STRIDE, start_of_block, stor
 LOWEST = -(2**31)
 """Below every score: what the cells between m and ``width`` hold."""
 
-SHEETS = 6
-"""The sheets in a solver's workspace."""
+TILES = 6
+"""The tiles in a solver's workspace."""
 
 # Between separated blocks, in values. It keeps them in different sets of the cache.
 _BLOCK_GAP = 16
@@ -107,32 +107,32 @@ def solve_blocks(
 
 @functools.lru_cache(maxsize=256)
 def _measure(shape: tuple[int, int, int], m: int) -> tuple[int, int, int]:
-    """The number of blocks, their width, and the bytes of a thread's strips and sheets."""
-    (batch, rows, columns), width = shape, team_width(m)
+    """The number of blocks, their width, and the bytes of a thread's strips and tiles."""
+    (batch, rows, columns), width = shape, block_width(m)
     blocks = batch * -(-rows // m) * -(-columns // m)
-    return blocks, width, 16 * m * STRIP_STRIDE + SHEETS * width * width * LANES * 4
+    return blocks, width, 16 * m * STRIP_STRIDE + TILES * width * width * LANES * 4
 
 
 @inline
 def get(vectors: Any, index: int) -> Any:
-    """The vector at ``index`` of a line or a sheet."""
+    """The vector at ``index`` of a line or a tile."""
     return load(vectors + index * LANES, LANES)
 
 
 @inline
 def put(vectors: Any, index: int, value: Any) -> None:
-    """Set the vector at ``index`` of a line or a sheet."""
+    """Set the vector at ``index`` of a line or a tile."""
     store(vectors + index * LANES, value)
 
 
 @inline
-def sheet(work: Any, index: int, width: Any) -> Any:
-    """One of the workspace's sheets."""
+def tile(work: Any, index: int, width: Any) -> Any:
+    """One of the workspace's tiles."""
     return work + index * size(width) * size(width) * LANES
 
 
 @inline
-def fetch_ahead(settings: Settings, row: int, part: int, parts: int, width: Any) -> None:
+def prefetch_next_group(settings: Settings, row: int, part: int, parts: int, width: Any) -> None:
     """Prefetch one of a few parts of a row of the upcoming group. All at once would stall the solver."""
     count = size(width) // 8
     for k in range(count):
@@ -149,7 +149,7 @@ def scale_to(ceiling: float, top: Any) -> tuple[Any, Any]:
 
 @helper
 def load_scores(scores: Any, strip: Any, m: int, width: Any, ceiling: float) -> Any:
-    """Fill a sheet from a strip, with each block scaled to a maximum of ``ceiling``; return their sums."""
+    """Fill a tile from a strip, with each block scaled to a maximum of ``ceiling``; return their sums."""
     top = splat(0, int32, LANES)
     for i in range(m):
         row = scores + i * size(width) * LANES
@@ -198,9 +198,9 @@ def block_of(blocks: Any, lane: int, width: Any) -> Any:
 
 @helper
 def separate_blocks(blocks: Any, source: Any, m: int, width: Any) -> None:
-    """Rewrite a sheet as one row-major block after another, for steps that differ from block to block.
+    """Rewrite a tile as one row-major block after another, for steps that differ from block to block.
 
-    They take up to two sheets.
+    They take up to two tiles.
     """
     for cell in range(0, m * size(width), 4):
         deinterleave(blocks + cell, size(width) * size(width) + _BLOCK_GAP, source + cell * LANES)

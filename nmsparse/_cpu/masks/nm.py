@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import int64, uint8
 
-from ..._core.checks import MAX_M
+from ..._core.scores import MAX_M
 from ..runtime.floats import SIGNED, magnitude_bits
 from ..runtime.jit import helper, inline, kernel
 from ..runtime.records import address
@@ -160,9 +160,8 @@ def nm_mask(w: np.ndarray, n: int, m: int, mask: np.ndarray, check_finite: bool)
         w, mask = w.T, mask.T
     groups = w.shape[0] * -(-w.shape[1] // m) * w.shape[2]
     arguments = describe(w), describe(mask), word_type(w), magnitude_bits(w.dtype), n, m
-    return first_found(
-        run_in_parts(lambda start, stop: _nm_range(*arguments, start, stop), groups, 4 * w.size)
-    )
+    found = run_in_parts(partial(_nm_range, *arguments), groups, 4 * w.size)
+    return first_found(found)
 
 
 def _rank_in_place(w: np.ndarray, n: int, m: int, mask: np.ndarray) -> int | None:

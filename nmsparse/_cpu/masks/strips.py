@@ -53,30 +53,17 @@ def _put(target: Any, values: Any, top: Any) -> Any:
 
 
 @inline
+def _either(at: int, is_signed: bool, signed: Any, unsigned: Any) -> Any:
+    if is_signed:
+        return convert(load(pointer(at, signed), 8), float32)
+    return convert(load(pointer(at, unsigned), 8), float32)
+
+
+@inline
 def _read_integers(at: int, signed: bool, itemsize: int) -> Any:
-    if itemsize == 1:
-        return (
-            convert(load(pointer(at, int8), 8), float32)
-            if signed
-            else convert(load(pointer(at, uint8), 8), float32)
-        )
-    if itemsize == 2:
-        return (
-            convert(load(pointer(at, int16), 8), float32)
-            if signed
-            else convert(load(pointer(at, uint16), 8), float32)
-        )
-    if itemsize == 4:
-        return (
-            convert(load(pointer(at, int32), 8), float32)
-            if signed
-            else convert(load(pointer(at, uint32), 8), float32)
-        )
-    return (
-        convert(load(pointer(at, int64), 8), float32)
-        if signed
-        else convert(load(pointer(at, uint64), 8), float32)
-    )
+    if itemsize <= 2:
+        return _either(at, signed, int8, uint8) if itemsize == 1 else _either(at, signed, int16, uint16)
+    return _either(at, signed, int32, uint32) if itemsize == 4 else _either(at, signed, int64, uint64)
 
 
 @helper

@@ -16,7 +16,7 @@ from ..runtime.jit import helper, inline
 from ..runtime.networks import LANES
 from ..runtime.simd import clear, convert, local, maximum, minimum, multiply_add, pointer, size, splat, view
 from .greedy import round_and_search
-from .groups import Settings, block_kernel, get, load_scores, put, sheet, solve_blocks
+from .groups import Settings, block_kernel, get, load_scores, put, solve_blocks, tile
 from .strips import STRIP_STRIDE
 
 _LOG2_E = math.log2(math.e)
@@ -154,7 +154,7 @@ def _finish(plan: Any, lines: Any, m: int, width: Any) -> None:
 
 @helper
 def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
-    """Fill a sheet with T."""
+    """Fill a tile with T."""
     u, caps, v = local(float32, width, LANES), local(float32, width, LANES), local(float32, width, LANES)
     lines = u, caps, v, local(float32, width, LANES), local(float32, width, LANES)
     _begin(plan, scores, lines, settings, width)
@@ -168,18 +168,18 @@ def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
 @helper
 def tsenor(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Write the masks of one group of blocks."""
-    scores, plan = pointer(work, float32), pointer(sheet(work, 1, width), float32)
+    scores, plan = pointer(work, float32), pointer(tile(work, 1, width), float32)
     load_scores(scores, strip, settings.m, width, 1.0)
     _dykstra(plan, scores, settings, width)
-    round_and_search(out, plan, scores, settings, width, sheet(work, 2, width))
+    round_and_search(out, plan, scores, settings, width, tile(work, 2, width))
 
 
 @inline
 def _half(work: Any, room: Any, half: int, width: Any) -> tuple[Any, Any, Any]:
     """The plan, the scores and the lines of one of two groups."""
     line = size(width) * LANES
-    scores, at = pointer(sheet(work, 2 * half, width), float32), room + 5 * half * line
-    return sheet(scores, 1, width), scores, (at, at + line, at + 2 * line, at + 3 * line, at + 4 * line)
+    scores, at = pointer(tile(work, 2 * half, width), float32), room + 5 * half * line
+    return tile(scores, 1, width), scores, (at, at + line, at + 2 * line, at + 3 * line, at + 4 * line)
 
 
 @helper
@@ -199,13 +199,13 @@ def tsenor4(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> 
     for half in range(2):
         plan, scores, lines = _half(work, room, half, width)
         _finish(plan, lines, m, width)
-        round_and_search(out + half * LANES * m, plan, scores, settings, width, sheet(work, 4, width))
+        round_and_search(out + half * LANES * m, plan, scores, settings, width, tile(work, 4, width))
 
 
 @helper
 def transport(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Write the fractional plans of one group of blocks."""
-    m, scores, plan = settings.m, pointer(work, float32), pointer(sheet(work, 1, width), float32)
+    m, scores, plan = settings.m, pointer(work, float32), pointer(tile(work, 1, width), float32)
     load_scores(scores, strip, m, width, 1.0)
     _dykstra(plan, scores, settings, width)
     for lane in range(LANES):

@@ -12,8 +12,8 @@ from ..runtime.jit import inline
 from ..runtime.records import as_row, read_record
 from ..runtime.simd import pointer, primitive
 from ..runtime.tiles import Vectors
-from .planning import vector_fields
 from .rows import Stored, stored_fields
+from .sizes import vector_fields
 
 _VECTOR_FIELDS, _STORED_FIELDS = len(Vectors._fields), len(Stored._fields)
 

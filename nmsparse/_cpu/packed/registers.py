@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, int64, uint8, uint16
-from numba.core import cgutils, types
+from numba import float32, int64, types, uint8, uint16
+from numba.core import cgutils
 
 from ..runtime.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, from_bfloat16, from_float16
 from ..runtime.jit import inline

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, int32, uint16, uint32
-from numba.core import types
+from numba import float32, int32, types, uint16, uint32
 
 from ..._core.arrays.dtypes import FLOATS
 from .jit import inline

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from numba.core import types
+from numba import types
 
 from .simd import I64, Vector, emit_call, emit_load, emit_store, primitive, shuffle
 
@@ -58,9 +58,8 @@ def middle_pair(line: Any, width: Any) -> Any:
         values = emit_line(builder, address, width.literal_value)
         half = len(values) // 2
         # Against the other half reversed, each sorted half's larger partners are the top half of all.
-        pairs = list(
-            zip(_emit_sorted(builder, values[:half]), _emit_sorted(builder, values[half:])[::-1], strict=True)
-        )
+        first, second = _emit_sorted(builder, values[:half]), _emit_sorted(builder, values[half:])
+        pairs = list(zip(first, second[::-1], strict=True))
         middle = []
         for choose, reduce in (("smax", "smin"), ("smin", "smax")):
             level = [emit_call(builder, choose, left.type, left, right) for left, right in pairs]

@@ -1,12 +1,21 @@
 """What the processor that Numba compiles for can do. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES change it."""
 
-from numba.core.registry import cpu_target
+import contextlib
 
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
+from llvmlite import binding
+from numba import config
 
-HAS_AVX2 = "+avx2" in _features.split(",")
-HAS_AVX512 = "+avx512f" in _features.split(",")
-CONVERTS_FLOAT16 = "+f16c" in _features.split(",") or _triple.startswith(("aarch64", "arm64"))
+_features = set((config.CPU_FEATURES or "").split(","))
+if config.CPU_FEATURES is None:
+    with contextlib.suppress(RuntimeError):  # LLVM cannot list them on every system.
+        _features = set(binding.get_host_cpu_features().flatten().split(","))
+    _features = {name for name in _features if config.ENABLE_AVX or not name.startswith("+avx")}
+
+HAS_AVX2 = "+avx2" in _features
+HAS_AVX512 = "+avx512f" in _features
+HAS_BFLOAT16_DOT = {"+avx512bf16", "+avx512vbmi2"} <= _features
+HAS_AMX = "+amx-bf16" in _features
+CONVERTS_FLOAT16 = "+f16c" in _features or binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 REGISTER_BYTES = 64 if HAS_AVX512 else 32
 """The width of a vector register. Where registers are narrower still, LLVM uses them in pairs."""

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 
 from ..._core.arrays.layouts import host_address, view_at
 from .jit import ROUTINE_ARGUMENTS
+from .numba_internals import compiler
 from .simd import I64, primitive
 
 KEPT_PLANS = 256
@@ -57,8 +59,6 @@ def call_routine(routine: Any, records: Any) -> Any:
         row = cgutils.alloca_once(builder, I64, len(fields))
         for index, field in enumerate(fields):
             builder.store(field, builder.gep(row, [I64(index)]))
-        signature = context.call_conv.get_function_type(types.none, ROUTINE_ARGUMENTS)
-        function = builder.inttoptr(code, signature.as_pointer())
-        context.call_conv.call_function(builder, function, types.none, ROUTINE_ARGUMENTS, [row])
+        compiler.emit_routine_call(context, builder, code, ROUTINE_ARGUMENTS, [row])
 
     return types.none, emit

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.core.imputils import lower_constant
 from numba.extending import (
     NativeValue,
@@ -22,6 +23,8 @@ from numba.extending import (
     type_callable,
     unbox,
 )
+
+from .numba_internals import compiler
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
@@ -128,18 +131,6 @@ def emit_halves_added(builder: Any, value: Any, lanes: int) -> Any:
     return value
 
 
-def compile_step(step: Any, arguments: tuple[Any, ...]) -> Any:
-    """Compile the function whose Numba type is ``step``, for :func:`emit_step`."""
-    step.dispatcher.compile(arguments)
-    return step.dispatcher.overloads[arguments]
-
-
-def emit_step(context: Any, builder: Any, compiled: Any, values: Sequence[Any]) -> None:
-    """Emit a call of a compiled function that returns nothing."""
-    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
-    context.add_linking_libs([compiled.library])
-
-
 def as_vector(context: Any, builder: Any, value: Any, source: Any, target: Vector) -> Any:
     """Emit ``value``, of the Numba type ``source``, in every lane; a vector stays as it is."""
     if isinstance(source, Vector):
@@ -155,13 +146,9 @@ def _common(*operands: Any) -> Vector | None:
 
 
 def _by_kind(dtype: Any, floating: Any, signed: Any, unsigned: Any) -> Any:
-    return (
-        floating
-        if isinstance(dtype, types.Float)
-        else signed
-        if getattr(dtype, "signed", False)
-        else unsigned
-    )
+    if isinstance(dtype, types.Float):
+        return floating
+    return signed if getattr(dtype, "signed", False) else unsigned
 
 
 def _compare(builder: Any, dtype: Any, symbol: str, left: Any, right: Any) -> Any:
@@ -324,11 +311,11 @@ def prefetch_near(address: Any) -> Any:
 @primitive
 def unroll(count: Any, step: Any, operands: Any) -> Any:
     """Call ``step(k, *operands)`` for each k below a constant ``count``, however long that makes the code."""
-    compiled = compile_step(step, (types.int64, *operands))
+    emit_step = compiler.step_emitter(step, (types.int64, *operands))
 
     def emit(context: Any, builder: Any, _count: Any, _step: Any, values: Any) -> None:
         for k in range(count.literal_value):
-            emit_step(context, builder, compiled, [I64(k), *cgutils.unpack_tuple(builder, values)])
+            emit_step(context, builder, [I64(k), *cgutils.unpack_tuple(builder, values)])
 
     return types.none, emit
 

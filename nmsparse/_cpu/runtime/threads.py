@@ -84,32 +84,32 @@ def run_in_parts(work: Callable[[int, int], Result], items: int, cycles: float) 
         for part in pending:
             results.append(work(items * part // parts, items * (part + 1) // parts))
 
-    def assist(turn: Any) -> None:
-        if turn.acquire(blocking=False):
+    def assist(lock: Any) -> None:
+        if lock.acquire(blocking=False):
             try:
                 drain()
             except BaseException as error:
                 errors.append(error)
             finally:
-                turn.release()
+                lock.release()
 
-    # A worker holds its turn while it works. By taking it, the caller either waits for it or calls it off.
-    turns = [threading.RLock() for _ in range(_hire(threads - 1))]
+    # A worker holds its lock while it works. By taking it, the caller either waits for it or calls it off.
+    locks = [threading.RLock() for _ in range(_start_workers(threads - 1))]
     try:
-        for turn in turns:
-            _jobs.put(functools.partial(assist, turn))
+        for lock in locks:
+            _jobs.put(functools.partial(assist, lock))
         drain()
     finally:
         # The kernels hold raw addresses, so none may still be running when the caller frees its arrays.
         for _ in pending:
             pass
-        _take_through_interrupts(turns)
+        _take_through_interrupts(locks)
     if errors:
         raise errors[0]
     return results
 
 
-def _hire(count: int) -> int:
+def _start_workers(count: int) -> int:
     """Start workers until there are ``count``, and say how many of those exist."""
     while len(_workers) < count:
         worker = threading.Thread(target=_serve, args=[_jobs], name="nmsparse", daemon=True)
@@ -126,10 +126,10 @@ def _serve(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
         jobs.get()()
 
 
-def _take_through_interrupts(turns: list[Any]) -> None:
+def _take_through_interrupts(locks: list[Any]) -> None:
     try:
-        for turn in turns:
-            turn.acquire()
+        for lock in locks:
+            lock.acquire()
     except BaseException:
-        _take_through_interrupts(turns)
+        _take_through_interrupts(locks)
         raise

@@ -1,7 +1,7 @@
 """Moving a few vectors of a batch between a strided array and a tile that stays in cache.
 
 A tile has one row for each feature and one column for each vector, whatever the array's layout, in the
-type that sums are kept in. Rows are ``pitch`` values apart, and ``slots`` gives each feature its row.
+type that sums are kept in. Rows are ``pitch`` values noinline, and ``slots`` gives each feature its row.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numba import float32, uint8, uint16
 
 from .floats import BFLOAT16, from_bfloat16, from_float16, to_bfloat16, to_float16
-from .jit import apart, helper, inline
+from .jit import helper, inline, noinline
 from .networks import columns_of
 from .processor import LINE_BYTES
 from .simd import clear, copy_bytes, itemsize, lane_of, load, pointer, splat, store
@@ -45,7 +45,7 @@ def _narrow(values: Any, format: int) -> Any:
 
 @helper
 def read_run(target: Any, at: int, stride: int, count: int, array: Vectors, real: Any) -> None:
-    """Widen ``count`` of the array's entries, ``stride`` bytes apart, into adjacent values."""
+    """Widen ``count`` of the array's entries, ``stride`` bytes noinline, into adjacent values."""
     if array.itemsize == 2:
         whole = count // 8 * 8 if stride == 2 else 0
         for k in range(0, whole, 8):
@@ -93,21 +93,14 @@ def _is_plain(array: Vectors, rows: int, tile: Any) -> bool:
     return whole and array.itemsize == array.feature_stride == size and array.vector_stride % size == 0
 
 
-@apart
+@noinline
 def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, real: Any) -> None:
     """Fill a tile, with zeros after the last vector up to a whole line."""
     padded = -(-array.batch // line_length(tile)) * line_length(tile)
     if _runs_along_batch(array):
         for feature in range(array.features):
-            row = tile + slots[feature] * pitch
-            read_run(
-                row,
-                array.address + feature * array.feature_stride,
-                array.vector_stride,
-                array.batch,
-                array,
-                real,
-            )
+            row, at = tile + slots[feature] * pitch, array.address + feature * array.feature_stride
+            read_run(row, at, array.vector_stride, array.batch, array, real)
             if padded > array.batch:
                 clear(row + array.batch, padded - array.batch)
         return
@@ -117,14 +110,8 @@ def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, r
         if not _is_plain(array, rows, tile):
             source, stride = staging, staging_pitch(array.features) if rows else 0
             for row in range(rows):
-                read_run(
-                    staging + row * stride,
-                    at + row * array.vector_stride,
-                    array.feature_stride,
-                    array.features,
-                    array,
-                    real,
-                )
+                vector = at + row * array.vector_stride
+                read_run(staging + row * stride, vector, array.feature_stride, array.features, array, real)
             clear(staging + rows * stride, (8 - rows) * stride if rows else array.features)
         for feature in range(0, array.features, 8):
             square = columns_of(source + feature, stride)
@@ -132,7 +119,7 @@ def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, r
                 store(tile + (slots[feature + k] * pitch + column), square[k])
 
 
-@apart
+@noinline
 def store_tile(array: Vectors, tile: Any, pitch: int, staging: Any, real: Any) -> None:
     """Write out a tile whose rows are in the order of the features."""
     if _runs_along_batch(array):
@@ -151,11 +138,5 @@ def store_tile(array: Vectors, tile: Any, pitch: int, staging: Any, real: Any) -
                 store(target + (k * stride + feature), square[k])
         if not plain:
             for row in range(rows):
-                write_run(
-                    at + row * array.vector_stride,
-                    array.feature_stride,
-                    staging + row * stride,
-                    array.features,
-                    array,
-                    real,
-                )
+                vector = at + row * array.vector_stride
+                write_run(vector, array.feature_stride, staging + row * stride, array.features, array, real)

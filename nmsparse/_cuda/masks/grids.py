@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.scores import team_width
+from ..._core.scores import block_width
 from ..runtime import driver
 from ..runtime.driver import Array, ceil_div
 from ..runtime.launches import Launch, Layout
@@ -26,7 +26,7 @@ def by_threads(kernel: driver.Kernel, w: Layout, height: int, length: int, threa
 
 def by_thread_groups(kernel: driver.Kernel, w: Layout, m: int, *scalars: Any) -> Launch:
     """A launch that gives each m×m block of ``w`` a ``ThreadGroup``, as in thread_group.cuh."""
-    width = team_width(m)
+    width = block_width(m)
     threads = 128 if width <= driver.WARP else 64
     blocks = ceil_div(_count_patches(w, m, m), threads // width)
     return Launch(kernel, blocks, threads, 0, (describe(w),), scalars)

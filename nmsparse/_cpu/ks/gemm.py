@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import int64, uint32
-from numba.core import cgutils, types
+from numba import int64, types, uint32
+from numba.core import cgutils
 
-from ..runtime.jit import address_of_routine, apart, inline
+from ..runtime.jit import address_of_routine, inline, noinline
 from ..runtime.processor import HAS_AVX512, LINE_BYTES
 from ..runtime.records import read_record
 from ..runtime.simd import (
@@ -31,7 +31,7 @@ from ..runtime.simd import (
     primitive,
     shuffle,
 )
-from .lookahead import take
+from .prefetching import next_prefetch
 
 # The micro-kernel's sums fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL_ROWS, PANEL_LINES = 6, 4 if HAS_AVX512 else 1
@@ -42,7 +42,7 @@ RIGHT_BYTES = 256 << 10
 _ROW_COUNTS = PANEL_ROWS, 4, 2, 1
 
 
-class Dense(NamedTuple):
+class Gemm(NamedTuple):
     """One product, in panels of ``lines`` lines. An operand is an address and its strides in bytes.
 
     Each panel may have a ``left`` of its own, and then many narrow products run as one.
@@ -69,7 +69,7 @@ class Dense(NamedTuple):
     ahead: int  # The address of a prefetch queue.
 
 
-_LEFT_STEP = Dense._fields.index("left_step")
+_LEFT_STEP = Gemm._fields.index("left_step")
 
 
 def count_steps(rows: int, panels: int, depth: int) -> int:
@@ -85,14 +85,14 @@ def panels_for(lines: int) -> tuple[int, int, int]:
 
 
 @functools.cache
-def dense_routine(dtype: np.dtype, group: int) -> int:
-    """The address of the product for groups of so many values. It takes the fields of :class:`Dense`."""
+def gemm_routine(dtype: np.dtype, group: int) -> int:
+    """The address of the product for groups of so many values. It takes the fields of :class:`Gemm`."""
     bits, lanes = Static(8 * dtype.itemsize), Static(group)
 
     def product(fields: Any) -> None:
         _by_panels(fields, bits, lanes)
 
-    return address_of_routine(product, f"dense_{dtype.name}_{group}")
+    return address_of_routine(product, f"gemm_{dtype.name}_{group}")
 
 
 @inline
@@ -103,7 +103,7 @@ def _next_rows(remaining: int) -> int:
 
 @inline
 def _by_panels(fields: Any, bits: Any, group: Any) -> None:
-    p, targets = read_record(Dense, fields, 0), local(int64, 1, PANEL_ROWS)
+    p, targets = read_record(Gemm, fields, 0), local(int64, 1, PANEL_ROWS)
     part, first = p.panels, int64(0)  # A literal would have the next step compiled twice.
     if p.panels * p.depth * PANEL_BYTES > RIGHT_BYTES:
         part = RIGHT_BYTES // (p.depth * PANEL_BYTES) + 1
@@ -119,18 +119,18 @@ def _by_panels(fields: Any, bits: Any, group: Any) -> None:
         first = stop
 
 
-@apart
+@noinline
 def _along_rows(fields: Any, extent: Any, targets: Any, bits: Any, group: Any) -> None:
     row, rows, first, stop = extent
     for panel in range(first, stop):
-        p = read_record(Dense, fields, 0)
+        p = read_record(Gemm, fields, 0)
         shape = rows, p.lines if panel + 1 < p.panels else p.last_lines
         starts = (
             p.left + row * p.left_row + panel * p.left_panel,
             p.right + panel * p.right_panel,
             panel * p.target_panel,
         )
-        ahead = take(pointer(p.ahead, int64), p.depth)
+        ahead = next_prefetch(pointer(p.ahead, int64), p.depth)
         _micro_kernel(p, shape, starts, ahead, (fields + _LEFT_STEP, targets), bits, group)
 
 
@@ -144,7 +144,7 @@ def _micro_kernel(p: Any, shape: Any, starts: Any, ahead: Any, pointers: Any, bi
         fields, (rows, lines), (left, right, target), upcoming, (left_step, targets) = (
             cgutils.unpack_tuple(builder, each) for each in values[:5]
         )
-        panel = Dense(*fields)._replace(left=left, left_step=left_step, right=right, target=target)
+        panel = Gemm(*fields)._replace(left=left, left_step=left_step, right=right, target=target)
         done = builder.append_basic_block("done")
         variants = builder.switch(builder.add(builder.mul(rows, I64(PANEL_LINES)), lines), done)
         for row_count in _ROW_COUNTS:

@@ -11,21 +11,21 @@ from numba import int64
 from ..._core.arrays import Layout, Routine, accumulator
 from ..._core.packed_operand import Packed
 from ..runtime.jit import inline
+from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.processor import REGISTER_BYTES
 from ..runtime.records import address, read_record
 from ..runtime.simd import clear, count_bits, pointer, size
-from ..runtime.team import run_on_team, team_kernel
 from ..runtime.threads import thread_count
 from ..runtime.tiles import Vectors, write_run
-from .batch import (
+from .batch_tiles import (
     Panel,
+    chunks_of,
     cut_masks,
     feature_of,
-    look_ahead,
     panel_depth,
     panel_of,
     plan_tiles,
-    rounds,
+    prefetch_panel,
     shortened,
     tile_count,
     tile_width,
@@ -33,7 +33,6 @@ from .batch import (
     with_constant_width,
 )
 from .description import describe, open_description
-from .planning import lay_out, pitch_for, share_of, whole_groups
 from .registers import add_dot_products, lanes_of, load_registers
 from .rows import (
     Span,
@@ -46,6 +45,7 @@ from .rows import (
     span_of,
     words_for,
 )
+from .sizes import lay_out, pitch_for, share_of, whole_groups
 
 _ROWS, _COLUMNS, _PANEL_BYTES = 256, 384, 24 << 10
 
@@ -68,10 +68,10 @@ class GradientPlan(NamedTuple):
 def plan_nm_weight_grad(x: Layout, dy: Layout, packed: Packed) -> Routine:
     """Fill the values with dyᵀ·x at the kept positions. Each is one thread's sum, in the batch's order."""
     real, dw = accumulator(x.dtype), packed.values
-    *first, last = rounds(x.shape[0], max(x.shape[1], dy.shape[1]), real.itemsize)
+    *first, last = chunks_of(x.shape[0], max(x.shape[1], dy.shape[1]), real.itemsize)
 
     def plan(part: range, target: Layout) -> Routine:
-        return _plan_round(shortened(x, len(part)), shortened(dy, len(part)), packed._replace(values=target))
+        return _plan_chunk(shortened(x, len(part)), shortened(dy, len(part)), packed._replace(values=target))
 
     finish = plan(last, dw)
     if not first:
@@ -89,8 +89,8 @@ def plan_nm_weight_grad(x: Layout, dy: Layout, packed: Packed) -> Routine:
     return differentiate
 
 
-def _plan_round(x: Layout, dy: Layout, packed: Packed) -> Routine:
-    """After the usual addresses, the routine takes that of the earlier rounds' sums, or 0."""
+def _plan_chunk(x: Layout, dy: Layout, packed: Packed) -> Routine:
+    """After the usual addresses, the routine takes that of the earlier chunks' sums, or 0."""
     real, dw = accumulator(x.dtype), packed.values
     plan, memory = _cut_up(dw.shape[0], packed.scheme.m, real.itemsize)
     description, cut_x, cut_dy = describe(x, dy, packed, plan), plan_tiles(x), plan_tiles(dy)
@@ -100,7 +100,7 @@ def _plan_round(x: Layout, dy: Layout, packed: Packed) -> Routine:
     def differentiate(x_at: int, dy_at: int, *others: int) -> None:
         (x_tiles, _x_kept), (dy_tiles, _dy_kept) = cut_x(x_at), cut_dy(dy_at)
         operands = address(description), x_tiles, dy_tiles, *others, real
-        run_on_team(_differentiate_block, operands, items, cycles, memory)
+        parallel_for(_differentiate_block, operands, items, cycles, memory)
 
     return differentiate
 
@@ -133,7 +133,7 @@ class PanelRows(NamedTuple):
 def _dot_panel(block: PanelRows, panel: Panel, registers: Any, real: Any) -> None:
     """The micro-kernel: add to each row's sums from its end onward, and move the end past them."""
     for r in range(block.rows):
-        look_ahead(panel, r)
+        prefetch_panel(panel, r)
         left, target = block.masks[r], block.sums + block.ends[r]
         row = load_registers(block.dy + r * size(registers) * lanes_of(real), registers)
         block.ends[r] += count_bits(left)
@@ -164,7 +164,7 @@ def _write_row(dw: Vectors, earlier: int, first: int, slots: Any, count: int, re
     write_run(dw.address + first * dw.itemsize, dw.itemsize, slots, count, dw, real)
 
 
-@team_kernel
+@parallel_kernel
 def _differentiate_block(
     item: int,
     memory: int,
@@ -197,12 +197,10 @@ def _differentiate_block(
         for r in range(rows):
             ends[r] = r * plan.sums_pitch
         for k in range(0, span.width, plan.depth):
-            following = (
-                (tile, span.left + k + plan.depth) if k + plan.depth < span.width else (tile + 1, span.left)
-            )
-            block = PanelRows(
-                rows, masks + k // plan.depth * rows, feature_of(dy, tile, top, real), sums, ends
-            )
+            after = k + plan.depth
+            following = (tile, span.left + after) if after < span.width else (tile + 1, span.left)
+            its_masks = masks + k // plan.depth * rows
+            block = PanelRows(rows, its_masks, feature_of(dy, tile, top, real), sums, ends)
             panel = panel_of(x, tile, span.left + k, *following, real)
             with_constant_width(_dot_panel, (block, panel), tile_width(x, tile, real), real)
 

@@ -1,4 +1,4 @@
-"""The product with a batch. An item is a block of outputs for a few tiles, which share each slab of W."""
+"""The product with a batch. An item is a range of outputs for a few tiles, which share each block of W."""
 
 from typing import Any, NamedTuple
 
@@ -7,21 +7,21 @@ from numba import int64
 from ..._core.arrays import Layout, Routine, accumulator
 from ..._core.packed_operand import Packed
 from ..runtime.jit import inline
+from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.processor import REGISTER_BYTES
 from ..runtime.records import address, read_record
 from ..runtime.simd import clear, pointer
-from ..runtime.team import run_on_team, team_kernel
 from ..runtime.threads import thread_count
 from ..runtime.tiles import staging_pitch, store_tile
-from .batch import (
+from .batch_tiles import (
     TILE_BYTES,
     TILES,
+    chunks_of,
     cut_masks,
     panel_depth,
     panel_of,
     part_of,
     plan_tiles,
-    rounds,
     shortened,
     tile_count,
     tile_length,
@@ -29,31 +29,31 @@ from .batch import (
     tiles_of,
 )
 from .description import describe, open_description
-from .few import VECTORS, plan_few
-from .planning import lay_out, pitch_for, round_up, share_of, whole_groups
-from .registers import lanes_of, with_constant_format
-from .rows import span_of, words_for
-from .slabs import (
+from .gemv import VECTORS, plan_gemv
+from .micro_kernels import (
     DENSE_OUTPUTS,
     Block,
-    Slab,
+    WeightPanel,
     add_product,
-    fill_slab,
+    fill_block,
     narrowest_skipping_tile,
     transpose_masks,
 )
+from .registers import lanes_of, with_constant_format
+from .rows import span_of, words_for
+from .sizes import lay_out, pitch_for, round_up, share_of, whole_groups
 
-FEW_VECTORS = 4 * VECTORS
-"""Up to so many vectors, expanding the weights in registers is faster than making tiles and slabs."""
+MAX_GEMV_VECTORS = 4 * VECTORS
+"""Up to so many vectors, expanding the weights in registers is faster than making tiles and blocks."""
 
-# A slab's outputs and inputs. Under a narrow tile, expanding W is most of the work, and likes long rows.
-_SLAB, _NARROW_SLAB, _NARROW_TRANSPOSED_SLAB = (256, 192), (128, 384), (512, 64)
+# A block's outputs and inputs. Under a narrow tile, expanding W is most of the work, and likes long rows.
+_BLOCK, _NARROW_BLOCK, _NARROW_TRANSPOSED_BLOCK = (256, 192), (128, 384), (512, 64)
 # Half of a first-level cache, which another thread may share; more where an output would have few terms.
 _PANEL_BYTES, _SPARSE_PANEL_BYTES = 16 << 10, 24 << 10
 
 
-class SlabPlan(NamedTuple):
-    """A slab has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs.
+class BlockPlan(NamedTuple):
+    """A block has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs.
 
     A tile of at least ``skips_from`` registers gets the sparse micro-kernel. The rest is for scratch.
     """
@@ -65,10 +65,10 @@ class SlabPlan(NamedTuple):
     skips_from: int
     tiles: int
     padded_outputs: int
-    slab_pitch: int
+    block_pitch: int
     words_pitch: int
     sums_at: int
-    slab_at: int
+    block_at: int
     words_at: int
     masks_at: int
     staging_at: int
@@ -76,11 +76,11 @@ class SlabPlan(NamedTuple):
 
 def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
-    if x.shape[0] <= FEW_VECTORS:
-        return plan_few(x, packed, y, transposed)
-    parts = rounds(x.shape[0], x.shape[1], accumulator(x.dtype).itemsize)
+    if x.shape[0] <= MAX_GEMV_VECTORS:
+        return plan_gemv(x, packed, y, transposed)
+    parts = chunks_of(x.shape[0], x.shape[1], accumulator(x.dtype).itemsize)
     routines = {
-        batch: _plan_round(shortened(x, batch), packed, shortened(y, batch), transposed)
+        batch: _plan_chunk(shortened(x, batch), packed, shortened(y, batch), transposed)
         for batch in set(map(len, parts))
     }
 
@@ -92,28 +92,28 @@ def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Ro
     return multiply
 
 
-def _plan_round(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
-    real, (batch, outputs), slab = accumulator(x.dtype), y.shape, _SLAB
+def _plan_chunk(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+    real, (batch, outputs), block = accumulator(x.dtype), y.shape, _BLOCK
     if 2 * batch <= tile_length(real.itemsize):
-        slab = _NARROW_TRANSPOSED_SLAB if transposed else _NARROW_SLAB
-    plan, memory = _cut_up(slab, outputs, packed.scheme.n, packed.scheme.m, real.itemsize, transposed)
+        block = _NARROW_TRANSPOSED_BLOCK if transposed else _NARROW_BLOCK
+    plan, memory = _cut_up(block, outputs, packed.scheme.n, packed.scheme.m, real.itemsize, transposed)
     description, cut = describe(x, y, packed, plan), plan_tiles(x)
     items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
     cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
 
     def multiply(x_at: int, *others: int) -> None:
         tiles, _kept = cut(x_at)
-        run_on_team(_multiply_tiles, (address(description), tiles, *others, real), items, cycles, memory)
+        parallel_for(_multiply_tiles, (address(description), tiles, *others, real), items, cycles, memory)
 
     return multiply
 
 
 def _cut_up(
-    slab: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool
-) -> tuple[SlabPlan, int]:
+    block: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool
+) -> tuple[BlockPlan, int]:
     """The plan, and the scratch memory that it needs."""
-    outputs = whole_groups(share_of(all_outputs, thread_count(), 64, slab[0]), m)
-    inputs = whole_groups(slab[1], m)
+    outputs = whole_groups(share_of(all_outputs, thread_count(), 64, block[0]), m)
+    inputs = whole_groups(block[1], m)
     depth = panel_depth(m, _PANEL_BYTES if 2 * n >= m else _SPARSE_PANEL_BYTES)
     padded = round_up(outputs + DENSE_OUTPUTS, 16)
     height, width = (inputs, outputs) if transposed else (padded, inputs)
@@ -125,36 +125,36 @@ def _cut_up(
         max(width * itemsize + REGISTER_BYTES, 8 * staging_pitch.py_func(outputs) * itemsize),
     )
     cuts = outputs, inputs, depth, narrowest_skipping_tile(n, m), TILES
-    return SlabPlan(transposed, *cuts, padded, pitch_for(width), words_for(width), *offsets), memory
+    return BlockPlan(transposed, *cuts, padded, pitch_for(width), words_for(width), *offsets), memory
 
 
 @inline
-def _sums_of(memory: int, plan: SlabPlan, tile: int, real: Any) -> Any:
+def _sums_of(memory: int, plan: BlockPlan, tile: int, real: Any) -> Any:
     return pointer(memory + plan.sums_at + tile % plan.tiles * plan.padded_outputs * TILE_BYTES, real)
 
 
 @inline
-def _block_of(
-    memory: int, plan: SlabPlan, outputs: int, inputs: int, first: int, transposed: bool, real: Any
-) -> Block:
-    """The block for the panel from the slab's ``first`` input."""
-    output_stride, input_stride = (1, plan.slab_pitch) if transposed else (plan.slab_pitch, 1)
-    weights = pointer(memory + plan.slab_at, real) + first * input_stride
+def _weight_panel(
+    memory: int, plan: BlockPlan, outputs: int, inputs: int, first: int, transposed: bool, real: Any
+) -> WeightPanel:
+    """The weights for the panel from the block's ``first`` input."""
+    output_stride, input_stride = (1, plan.block_pitch) if transposed else (plan.block_pitch, 1)
+    weights = pointer(memory + plan.block_at, real) + first * input_stride
     masks = pointer(memory + plan.masks_at, int64) + first // plan.depth * plan.padded_outputs
-    return Block(outputs, min(plan.depth, inputs - first), weights, output_stride, input_stride, masks)
+    return WeightPanel(outputs, min(plan.depth, inputs - first), weights, output_stride, input_stride, masks)
 
 
-@team_kernel
+@parallel_kernel
 def _multiply_tiles(
     item: int, memory: int, description: int, tiles: int, values: int, bitmap: int, y_at: int, real: Any
 ) -> None:
     vectors, w, y, rest = open_description(description, 0, values, bitmap, y_at)
-    x, plan = tiles_of(vectors, tiles), read_record(SlabPlan, rest, 0)
+    x, plan = tiles_of(vectors, tiles), read_record(BlockPlan, rest, 0)
     transposed = plan.transposed != 0
     words, staging = pointer(memory + plan.words_at, int64), memory + plan.staging_at
-    slab = Slab(pointer(memory + plan.slab_at, real), plan.slab_pitch, words, plan.words_pitch, staging)
-    blocks, all_inputs = -(-y.features // plan.outputs), w.rows if transposed else w.columns
-    first_tile, first_output = item // blocks * plan.tiles, item % blocks * plan.outputs
+    block = Block(pointer(memory + plan.block_at, real), plan.block_pitch, words, plan.words_pitch, staging)
+    ranges, all_inputs = -(-y.features // plan.outputs), w.rows if transposed else w.columns
+    first_tile, first_output = item // ranges * plan.tiles, item % ranges * plan.outputs
     last_tile = min(first_tile + plan.tiles, tile_count(x, real)) - 1
     outputs = min(plan.outputs, y.features - first_output)
     for tile in range(first_tile, last_tile + 1):
@@ -164,21 +164,21 @@ def _multiply_tiles(
         inputs = min(plan.inputs, all_inputs - first)
         top, height = (first, inputs) if transposed else (first_output, outputs)
         span = span_of(w, first_output, outputs) if transposed else span_of(w, first, inputs)
-        with_constant_format(fill_slab, (slab, w, top, height, span), w.format, real)
+        with_constant_format(fill_block, (block, w, top, height, span), w.format, real)
         for tile in range(first_tile, last_tile + 1):
             sums, width = _sums_of(memory, plan, tile, real), tile_width(x, tile, real)
             skips = width >= plan.skips_from * lanes_of(real)
             for k in range(0, inputs, plan.depth):
-                block = _block_of(memory, plan, outputs, inputs, k, transposed, real)
+                w_panel = _weight_panel(memory, plan, outputs, inputs, k, transposed, real)
                 # Only the last tile can be narrower, so if any tile skips, the first does.
                 if skips and tile == first_tile and transposed:
-                    transpose_masks(block.masks, words, plan.words_pitch, outputs, k, block.depth)
+                    transpose_masks(w_panel.masks, words, plan.words_pitch, outputs, k, w_panel.depth)
                 elif skips and tile == first_tile:
-                    cut_masks(block.masks, words, plan.words_pitch, outputs, k, block.depth)
-                following = tile, first + k + block.depth
-                if k + block.depth == inputs:
+                    cut_masks(w_panel.masks, words, plan.words_pitch, outputs, k, w_panel.depth)
+                following = tile, first + k + w_panel.depth
+                if k + w_panel.depth == inputs:
                     following = (tile + 1, first) if tile < last_tile else (first_tile, first + inputs)
-                add_product(sums, block, panel_of(x, tile, first + k, *following, real), width, skips, real)
+                add_product(sums, w_panel, panel_of(x, tile, first + k, *following, real), width, skips, real)
 
     for tile in range(first_tile, last_tile + 1):
         part, sums = part_of(y, tile, first_output, outputs, real), _sums_of(memory, plan, tile, real)

@@ -1,7 +1,7 @@
 """How a chain's work is cut up. All of it follows from shapes and layouts, never from the thread count.
 
-A chain falls into independent *sections*: the factors' common a splits the features into ranges, and
-their common d into interleaved sets. A kernel takes one section of a few vectors at a time, as a tile.
+A chain falls into independent *components*: the factors' common a splits the features into ranges, and
+their common d into interleaved sets. A kernel takes one component of a few vectors at a time, as a tile.
 Patterns are listed in the order of application.
 """
 
@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runtime.processor import LINE_BYTES
-from .dense import PANEL_LINES, count_steps
+from .gemm import PANEL_LINES, count_steps
 
 Patterns = tuple[tuple[int, ...], ...]
 
-# With the features contiguous, a section this long still reads whole pages.
-SECTION_BYTES = 2048
-# All tiles of a section together should fit the second-level cache, beside the weights.
+# With the features contiguous, a component this long still reads whole pages.
+COMPONENT_BYTES = 2048
+# All tiles of a component together should fit the second-level cache, beside the weights.
 TILE_BYTES, WIDE_TILE_BYTES = 256 << 10, 2304 << 10
-# A section's tiles may take this much memory, or as much as the chain's weights.
+# A component's tiles may take this much memory, or as much as the chain's weights.
 MAX_TILE_BYTES = 16 << 20
 MAX_LINES, MAX_LINES_BATCH_LAST, MAX_RUN_LINES = 4, 32, 64
 # Rows after a tile's last, which take the transposes' overhang.
@@ -29,7 +29,7 @@ SLOT_OVERHANG = 8
 
 
 class Tiling(NamedTuple):
-    """A chain's sections and tiles."""
+    """A chain's components and tiles."""
 
     factors: int
     ranges: int
@@ -39,21 +39,21 @@ class Tiling(NamedTuple):
     rows: int  # of the largest tile
     steps: int  # about how many addresses are prefetched during a tile
 
-    def section_of(self, patterns: Patterns) -> Patterns:
-        """The patterns of one section."""
+    def component_of(self, patterns: Patterns) -> Patterns:
+        """The patterns of one component."""
         return divided(patterns, self.ranges, self.sets)
 
 
 def cut_into_tiles(patterns: Patterns, itemsize: int, batch: int, batch_last: bool, tiles: int) -> Tiling:
     """Cut up a chain that keeps ``tiles`` tiles at once."""
-    ranges, sets = _count_sections(patterns, itemsize, batch_last)
-    section = divided(patterns, ranges, sets)
-    rows = most_features(section) + SPARE_ROWS
-    lines = _count_lines(section, tiles * rows, -(-batch * itemsize // LINE_BYTES), batch_last, tiles)
+    ranges, sets = _count_components(patterns, itemsize, batch_last)
+    component = divided(patterns, ranges, sets)
+    rows = most_features(component) + SPARE_ROWS
+    lines = _count_lines(component, tiles * rows, -(-batch * itemsize // LINE_BYTES), batch_last, tiles)
     line = LINE_BYTES // itemsize
     steps = sum(
         a * d * (lines if b == c == 2 else count_steps(b, -(-lines // PANEL_LINES), c))
-        for a, b, c, d in section
+        for a, b, c, d in component
     )
     # An odd number of lines between rows spreads them over the cache's sets.
     return Tiling(len(patterns), ranges, sets, lines * line, (lines | 1) * line, rows, steps)
@@ -65,19 +65,19 @@ def single_vectors(patterns: Patterns) -> Tiling:
 
 
 def needs_halving(patterns: Patterns, itemsize: int, batch_last: bool) -> bool:
-    """Whether even one section's tiles are out of proportion. Half a chain has more and smaller sections."""
-    section = divided(patterns, *_count_sections(patterns, itemsize, batch_last))
-    return len(patterns) > 1 and _tile_bytes(section) > _allowance(patterns, itemsize)
+    """Whether even one component's tiles are out of proportion. Half a chain has more and smaller ones."""
+    component = divided(patterns, *_count_components(patterns, itemsize, batch_last))
+    return len(patterns) > 1 and _tile_bytes(component) > _allowance(patterns, itemsize)
 
 
 @functools.lru_cache(maxsize=64)
-def slots(section: Patterns) -> np.ndarray:
+def slots(component: Patterns) -> np.ndarray:
     """The first factor's input rows by feature, then each factor's output rows in (i, l, j) order."""
-    inputs = [np.arange(a * c * d).reshape(a, d, c).transpose(0, 2, 1).ravel() for a, _, c, d in section]
-    a, b, _, d = section[-1]
+    inputs = [np.arange(a * c * d).reshape(a, d, c).transpose(0, 2, 1).ravel() for a, _, c, d in component]
+    a, b, _, d = component[-1]
     outputs = [
         following.reshape(a, b, d).transpose(0, 2, 1).ravel()
-        for (a, b, _, d), following in zip(section, [*inputs[1:], np.arange(a * b * d)], strict=True)
+        for (a, b, _, d), following in zip(component, [*inputs[1:], np.arange(a * b * d)], strict=True)
     ]
     overhang = np.full(SLOT_OVERHANG, inputs[0].size)
     return np.concatenate([inputs[0], overhang, *outputs]).astype(np.uint32)
@@ -88,26 +88,26 @@ def transposed(patterns: Patterns) -> Patterns:
     return tuple((a, c, b, d) for a, b, c, d in reversed(patterns))
 
 
-def _count_lines(section: Patterns, rows: int, batch_lines: int, batch_last: bool, tiles: int) -> int:
+def _count_lines(component: Patterns, rows: int, batch_lines: int, batch_last: bool, tiles: int) -> int:
     """The width of tiles that have so many rows together."""
     cached, tolerable = (room // (rows * LINE_BYTES) for room in (TILE_BYTES, WIDE_TILE_BYTES))
     if not batch_last:
         # Whole panels pay even beyond the cache, as long as they leave tiles for several threads.
         lines = max(min(cached, MAX_LINES), min(PANEL_LINES, tolerable, batch_lines // 4), 1)
-    elif len(section) == 1 and tiles == 2:
+    elif len(component) == 1 and tiles == 2:
         # Only the inputs are copied, and memory is the faster the longer its runs are.
-        lines = max(min(TILE_BYTES // (section[0][2] * LINE_BYTES), tolerable, MAX_RUN_LINES), MAX_LINES)
+        lines = max(min(TILE_BYTES // (component[0][2] * LINE_BYTES), tolerable, MAX_RUN_LINES), MAX_LINES)
     else:
         lines = min(max(cached, MAX_LINES), MAX_LINES_BATCH_LAST)
     return min(lines - lines % PANEL_LINES or lines, batch_lines)
 
 
-def _count_sections(patterns: Patterns, itemsize: int, batch_last: bool) -> tuple[int, int]:
+def _count_components(patterns: Patterns, itemsize: int, batch_last: bool) -> tuple[int, int]:
     common_a, common_d = (math.gcd(*(pattern[axis] for pattern in patterns)) for axis in (0, 3))
     if batch_last:
         return common_a, common_d
     shortest = min(a * min(b, c) * d for a, b, c, d in patterns) * itemsize
-    ranges = max(count for count in divisors(common_a) if count <= max(1, shortest // SECTION_BYTES))
+    ranges = max(count for count in divisors(common_a) if count <= max(1, shortest // COMPONENT_BYTES))
     size = _tile_bytes(divided(patterns, ranges, 1))
     if size <= _allowance(patterns, itemsize):
         return ranges, 1
@@ -123,9 +123,9 @@ def most_features(patterns: Patterns) -> int:
     return max(a * max(b, c) * d for a, b, c, d in patterns)
 
 
-def _tile_bytes(section: Patterns) -> int:
+def _tile_bytes(component: Patterns) -> int:
     """Of the narrowest tiles that a gradient needs."""
-    return (len(section) + 2) * most_features(section) * LINE_BYTES
+    return (len(component) + 2) * most_features(component) * LINE_BYTES
 
 
 def _allowance(patterns: Patterns, itemsize: int) -> int:

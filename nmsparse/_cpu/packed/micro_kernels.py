@@ -1,13 +1,13 @@
-"""A slab: a block of W, expanded in the second-level cache, and the two micro-kernels that multiply by it.
+"""A block of W, expanded in the second-level cache, and the two micro-kernels that multiply by it.
 
-Wᵀ differs from W only in the slab's strides and in transposing its bits, so both share the micro-kernels.
+Wᵀ differs from W only in the block's strides and in transposing its bits, so both share the micro-kernels.
 """
 
 from typing import Any, NamedTuple
 
 from numba import int64, uint8, uint16
 
-from ..runtime.jit import apart, helper, inline
+from ..runtime.jit import helper, inline, noinline
 from ..runtime.processor import HAS_AVX512, LINE_BYTES
 from ..runtime.simd import (
     Static,
@@ -26,7 +26,7 @@ from ..runtime.simd import (
     unroll,
 )
 from ..runtime.tiles import line_length
-from .batch import Panel, look_ahead, with_constant_width
+from .batch_tiles import Panel, prefetch_panel, with_constant_width
 from .registers import (
     MOST_LANES,
     STEP,
@@ -47,7 +47,7 @@ _WIDE, _NARROW, _DENSE_SUMS = Static(_WIDEST), Static(2), DENSE_OUTPUTS * _WIDES
 _ROWS_AHEAD, _OUTPUTS_AHEAD = 12, 2
 
 
-class Slab(NamedTuple):
+class Block(NamedTuple):
     """Rows of weights and rows of bits, each a pitch apart, and room to stage one row."""
 
     weights: Any
@@ -57,8 +57,8 @@ class Slab(NamedTuple):
     staging: int
 
 
-class Block(NamedTuple):
-    """The part of a slab that meets one panel: ``outputs`` × ``depth`` weights, and each output's bits."""
+class WeightPanel(NamedTuple):
+    """The part of a block that meets one panel: ``outputs`` × ``depth`` weights, and each output's bits."""
 
     outputs: int
     depth: int
@@ -69,7 +69,7 @@ class Block(NamedTuple):
 
 
 @inline
-def fill_slab(slab: Slab, w: Stored, top: int, height: int, span: Span, format: int, real: Any) -> None:
+def fill_block(block: Block, w: Stored, top: int, height: int, span: Span, format: int, real: Any) -> None:
     """Expand a span of ``height`` rows."""
     lanes, length = lanes_of(real), span.whole_groups * w.n * w.itemsize
     for r in range(height):
@@ -77,8 +77,8 @@ def fill_slab(slab: Slab, w: Stored, top: int, height: int, span: Span, format: 
         for line in range(ahead & -LINE_BYTES, ahead + length, LINE_BYTES):
             prefetch(pointer(line, uint8))
         prefetch_bits(w, top + r + _ROWS_AHEAD, span)
-        words, target = slab.words + r * slab.words_pitch, slab.weights + r * slab.pitch
-        at = open_row(words, slab.staging, w, top + r, span)
+        words, target = block.words + r * block.words_pitch, block.weights + r * block.pitch
+        at = open_row(words, block.staging, w, top + r, span)
         for step in range(steps_in(span.width, real)):
             weights, at = expand(at, words, step, format, real)
             for k in range(STEP):
@@ -105,48 +105,48 @@ def narrowest_skipping_tile(n: int, m: int) -> int:
     return -(-28 * n // (5 * m - 4 * n))
 
 
-@apart
-def add_product(sums: Any, block: Block, panel: Panel, width: int, skips: bool, real: Any) -> None:
+@noinline
+def add_product(sums: Any, w_panel: WeightPanel, panel: Panel, width: int, skips: bool, real: Any) -> None:
     """To each output's row of ``width`` sums, add its weights times the panel's features."""
     if skips:
-        with_constant_width(_add_kept, (sums, block, panel), width, real)
+        with_constant_width(_add_kept, (sums, w_panel, panel), width, real)
     elif _WIDEST > 2 and width % (_WIDEST * lanes_of(real)) == 0:
-        _add_all(sums, block, panel, width, _WIDE, real)
+        _add_all(sums, w_panel, panel, width, _WIDE, real)
     else:
-        _add_all(sums, block, panel, width, _NARROW, real)
+        _add_all(sums, w_panel, panel, width, _NARROW, real)
 
 
 @inline
-def _add_kept(sums: Any, block: Block, panel: Panel, registers: Any, real: Any) -> None:
+def _add_kept(sums: Any, w_panel: WeightPanel, panel: Panel, registers: Any, real: Any) -> None:
     """The sparse micro-kernel: one output at a time walks its set bits."""
-    target, row, upcoming = sums, block.weights, _upcoming_weights(block)
+    target, row, upcoming = sums, w_panel.weights, _upcoming_weights(w_panel)
     length = size(registers) * lanes_of(real)
-    for output in range(block.outputs):
-        look_ahead(panel, output)
+    for output in range(w_panel.outputs):
+        prefetch_panel(panel, output)
         _fetch_weights(row, output, upcoming)
         for k in range(0, length, line_length(sums)):
             prefetch_near(target + (_OUTPUTS_AHEAD * length + k))
-        left, total = block.masks[output], load_registers(target, registers)
+        left, total = w_panel.masks[output], load_registers(target, registers)
         if size(registers) <= 4:
             # So few sums would each wait for their last addition, so every other weight has its own.
             other = zero_registers(real, registers)
             for _ in range(count_bits(left) >> 1):
-                total, left = _add_lowest(total, left, row, block, panel, registers)
-                other, left = _add_lowest(other, left, row, block, panel, registers)
+                total, left = _add_lowest(total, left, row, w_panel, panel, registers)
+                other, left = _add_lowest(other, left, row, w_panel, panel, registers)
             total += other
         while left:
-            total, left = _add_lowest(total, left, row, block, panel, registers)
+            total, left = _add_lowest(total, left, row, w_panel, panel, registers)
         store(target, total)
-        target, row = target + length, row + block.output_stride
+        target, row = target + length, row + w_panel.output_stride
 
 
 @inline
-def _upcoming_weights(block: Block) -> tuple[int, int, int, int]:
+def _upcoming_weights(w_panel: WeightPanel) -> tuple[int, int, int, int]:
     """For :func:`_fetch_weights`. For Wᵀ, a line serves several outputs, so each fetches a share."""
-    line = line_length(block.weights)
-    if block.output_stride == 1:
-        return line, line - 1, block.input_stride, line * block.input_stride
-    return _OUTPUTS_AHEAD * block.output_stride, int64(0), int64(0), line
+    line = line_length(w_panel.weights)
+    if w_panel.output_stride == 1:
+        return line, line - 1, w_panel.input_stride, line * w_panel.input_stride
+    return _OUTPUTS_AHEAD * w_panel.output_stride, int64(0), int64(0), line
 
 
 @inline
@@ -158,30 +158,32 @@ def _fetch_weights(row: Any, output: int, upcoming: tuple[int, int, int, int]) -
 
 
 @inline
-def _add_lowest(total: Any, left: int, row: Any, block: Block, panel: Panel, registers: Any) -> Any:
-    weight = row[lowest_bit(left) * block.input_stride]
+def _add_lowest(total: Any, left: int, row: Any, w_panel: WeightPanel, panel: Panel, registers: Any) -> Any:
+    weight = row[lowest_bit(left) * w_panel.input_stride]
     return multiply_add(lowest_feature(panel.features, left, registers), weight, total), left & (left - 1)
 
 
 @inline
-def _add_all(sums: Any, block: Block, panel: Panel, width: int, registers: Any, real: Any) -> None:
-    """The dense micro-kernel. It runs on into spare rows of the sums and the slab."""
+def _add_all(sums: Any, w_panel: WeightPanel, panel: Panel, width: int, registers: Any, real: Any) -> None:
+    """The dense micro-kernel. It runs on into spare rows of the sums and the block."""
     totals, length = local(real, _DENSE_SUMS, MOST_LANES), size(registers) * lanes_of(real)
-    for top in range(0, block.outputs, DENSE_OUTPUTS):
+    for top in range(0, w_panel.outputs, DENSE_OUTPUTS):
         for r in range(DENSE_OUTPUTS):
-            look_ahead(panel, top + r)
+            prefetch_panel(panel, top + r)
         later_sums = sums + (top + DENSE_OUTPUTS) * width
         for column in range(0, width, length):
-            target, weights = sums + (top * width + column), block.weights + top * block.output_stride
+            target, weights = sums + (top * width + column), w_panel.weights + top * w_panel.output_stride
             unroll(DENSE_OUTPUTS, _copy_row, (totals, length, target, width, registers))
-            for k in range(block.depth):
+            for k in range(w_panel.depth):
                 terms = load_registers(panel.features + (k * width + column), registers)
                 unroll(
-                    DENSE_OUTPUTS, _add_term, (totals, length, terms, weights, block.output_stride, registers)
+                    DENSE_OUTPUTS,
+                    _add_term,
+                    (totals, length, terms, weights, w_panel.output_stride, registers),
                 )
                 prefetch_near(later_sums)
-                prefetch_near(weights + _OUTPUTS_AHEAD * DENSE_OUTPUTS * block.output_stride)
-                weights, later_sums = weights + block.input_stride, later_sums + line_length(sums)
+                prefetch_near(weights + _OUTPUTS_AHEAD * DENSE_OUTPUTS * w_panel.output_stride)
+                weights, later_sums = weights + w_panel.input_stride, later_sums + line_length(sums)
             unroll(DENSE_OUTPUTS, _copy_row, (target, width, totals, length, registers))
 
 

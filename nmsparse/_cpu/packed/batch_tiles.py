@@ -11,20 +11,20 @@ from numba import int64, uint8
 
 from ..._core.arrays import Layout, accumulator
 from ..runtime.jit import helper, inline
+from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.processor import LINE_BYTES, REGISTER_BYTES
 from ..runtime.records import address
 from ..runtime.simd import Static, clear, local, pointer, prefetch
-from ..runtime.team import run_on_team, team_kernel
 from ..runtime.tiles import Vectors, load_tile, staging_pitch
-from .planning import round_up, vector_fields
 from .registers import lanes_of
 from .rows import bit_field
+from .sizes import round_up, vector_fields
 
 TILE_BYTES = 8 * REGISTER_BYTES
 """Of one feature in a whole tile."""
 
 TILES = 4
-_ROUND_BYTES = 8 << 20
+_CHUNK_BYTES = 8 << 20
 _FEATURES_PER_ITEM = 256
 _TWO, _FOUR, _SIX, _EIGHT = map(Static, (2, 4, 6, 8))
 
@@ -58,10 +58,10 @@ def panel_depth(m: int, most_bytes: int) -> int:
     return most // m * m or most
 
 
-def rounds(batch: int, features: int, itemsize: int) -> list[range]:
+def chunks_of(batch: int, features: int, itemsize: int) -> list[range]:
     """Parts of a batch whose tiles take 8 MB; up to 32 MB, if that lets TILES of them share a pass over W."""
     tile = features * TILE_BYTES
-    usual, most = _ROUND_BYTES // (TILES * tile) * TILES, TILES * _ROUND_BYTES // tile
+    usual, most = _CHUNK_BYTES // (TILES * tile) * TILES, TILES * _CHUNK_BYTES // tile
     length = max(usual, min(TILES, most), 1) * tile_length(itemsize)
     return [range(batch)[first : first + length] for first in range(0, batch, length)]
 
@@ -82,7 +82,7 @@ def plan_tiles(x: Layout) -> Callable[[int], tuple[int, np.ndarray]]:
     def cut(x_at: int) -> tuple[int, np.ndarray]:
         memory = np.empty(size, np.uint8)
         tiles = round_up(address(memory), LINE_BYTES)
-        run_on_team(_fill_tiles, ((x_at, *fields), tiles, real), items, batch * features, staging)
+        parallel_for(_fill_tiles, ((x_at, *fields), tiles, real), items, batch * features, staging)
         return tiles, memory
 
     return cut
@@ -116,14 +116,12 @@ def feature_of(tiles: Tiles, tile: int, feature: int, real: Any) -> Any:
 @inline
 def panel_of(tiles: Tiles, tile: int, feature: int, next_tile: int, next_feature: int, real: Any) -> Panel:
     """The panel that starts at a feature of a tile, before the one that starts at another."""
-    return Panel(
-        feature_of(tiles, tile, feature, real),
-        pointer(feature_of(tiles, next_tile, next_feature, real), uint8),
-    )
+    following = pointer(feature_of(tiles, next_tile, next_feature, real), uint8)
+    return Panel(feature_of(tiles, tile, feature, real), following)
 
 
 @inline
-def look_ahead(panel: Panel, row: int) -> None:
+def prefetch_panel(panel: Panel, row: int) -> None:
     """Fetch a little more of the next panel with each row of W that meets this one."""
     prefetch(panel.following + 2 * row * LINE_BYTES)
     prefetch(panel.following + (2 * row + 1) * LINE_BYTES)
@@ -159,7 +157,7 @@ def with_constant_width(step: Any, operands: Any, width: int, real: Any) -> None
         step(*operands, _TWO, real)
 
 
-@team_kernel
+@parallel_kernel
 def _fill_tiles(item: int, memory: int, x_fields: Any, tiles_at: int, real: Any) -> None:
     x, in_order = Vectors(*x_fields), local(int64, 1, _FEATURES_PER_ITEM)
     tiles = tiles_of(x, tiles_at)

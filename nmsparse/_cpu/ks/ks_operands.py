@@ -7,8 +7,8 @@ import numpy as np
 
 from ..._core.arrays import Layout, accumulator
 from ..runtime.processor import LINE_BYTES
-from .dense import PANEL_BYTES
-from .sections import Patterns, Tiling
+from .components import Patterns, Tiling
+from .gemm import PANEL_BYTES
 
 # Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.
 SMALL_BATCH = 32

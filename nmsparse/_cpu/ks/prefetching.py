@@ -16,14 +16,14 @@ QUEUE_FIELDS = 4 * _RECORD
 
 
 @inline
-def restart(queue: Any, idle: int) -> None:
+def reset_queue(queue: Any, idle: int) -> None:
     """Empty a queue. While it is empty, it gives out the address ``idle``, which should be in cache."""
     queue[_TOP] = queue[_PACE] = queue[_DONE] = 0
     queue[_IDLE] = idle
 
 
 @helper
-def aim(queue: Any, address: int, length: int, stride: int, runs: int, steps: int) -> None:
+def enqueue(queue: Any, address: int, length: int, stride: int, runs: int, steps: int) -> None:
     """Put memory at the front of a queue, all of which should arrive within ``steps`` steps."""
     if length == stride:
         length, runs = length * runs, 1
@@ -35,7 +35,7 @@ def aim(queue: Any, address: int, length: int, stride: int, runs: int, steps: in
 
 
 @inline
-def take(queue: Any, steps: int) -> tuple[int, int]:
+def next_prefetch(queue: Any, steps: int) -> tuple[int, int]:
     """An address to prefetch, and how far to move it in each of the next steps."""
     if queue[_TOP] == 0:
         return queue[_IDLE], 0

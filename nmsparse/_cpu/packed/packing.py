@@ -1,5 +1,6 @@
 """Packing, unpacking and checking. They only move bits, so one kernel serves each entry size."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,6 @@ from ..runtime.simd import (
 from ..runtime.strided import gather, word_type
 from ..runtime.threads import run_in_parts, scratch
 from ..runtime.tiles import Vectors, line_length
-from .planning import vector_fields
 from .rows import (
     Span,
     Stored,
@@ -41,6 +41,7 @@ from .rows import (
     stored_fields,
     words_for,
 )
+from .sizes import vector_fields
 
 # A span has at most _COLUMNS columns, and starts both a group and a byte of the bitmap.
 _ROWS, _COLUMNS = 16, 1024
@@ -62,20 +63,16 @@ def nm_pack(w: np.ndarray, mask: np.ndarray | None, packed: Packed) -> bool:
 def nm_unpack(packed: Packed, w: np.ndarray) -> None:
     """Fill the contiguous ``w``."""
     arguments = _fields_of(packed), address(w), word_type(w)
-    run_in_parts(lambda start, stop: _unpack_rows(*arguments, start, stop), len(w), 2 * w.size)
+    run_in_parts(partial(_unpack_rows, *arguments), len(w), 2 * w.size)
 
 
 def nm_check(packed: Packed) -> bool:
     """Whether trailing bits are zero and no group, of a column too if transposable, has more than n."""
     if packed.columns % 8 and (packed.bitmap[:, -1] >> packed.columns % 8).any():
         return False
-    arguments, bands = (
-        (_fields_of(packed), packed.scheme.transposable),
-        -(-len(packed.bitmap) // packed.scheme.m),
-    )
-    return all(
-        run_in_parts(lambda start, stop: _check_bands(*arguments, start, stop), bands, 4 * packed.bitmap.size)
-    )
+    arguments = _fields_of(packed), packed.scheme.transposable
+    bands = -(-len(packed.bitmap) // packed.scheme.m)
+    return all(run_in_parts(partial(_check_bands, *arguments), bands, 4 * packed.bitmap.size))
 
 
 def _fields_of(packed: Packed) -> tuple[int, ...]:

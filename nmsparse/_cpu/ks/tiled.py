@@ -13,15 +13,15 @@ from numba import int64, uint32
 from ..._core.arrays import Layout
 from ..runtime.floats import format_of
 from ..runtime.jit import helper, inline, kernel
+from ..runtime.parallel import parallel_kernel
 from ..runtime.records import as_row, read_record
 from ..runtime.simd import itemsize, local, pointer
-from ..runtime.team import team_kernel
 from ..runtime.tiles import Vectors, line_length, load_tile, store_tile
-from .dense import PANEL_ROWS
-from .factors import Engine, Factor, Tile, add_weight_gradient, apply_factor, apply_to_vector
-from .lookahead import QUEUE_FIELDS, aim, restart
-from .sections import SLOT_OVERHANG, Tiling
-from .stretches import Stretches, locate
+from .chunks import Chunks, locate
+from .components import SLOT_OVERHANG, Tiling
+from .factors import Factor, GemmHandle, Tile, add_weight_gradient, apply_factor, apply_to_vector
+from .gemm import PANEL_ROWS
+from .prefetching import QUEUE_FIELDS, enqueue, reset_queue
 
 _TILING_FIELDS, _VECTOR_FIELDS = len(Tiling._fields), len(Vectors._fields)
 # The batches of vectors: the input, then the product or its gradient, then the input's gradient.
@@ -29,7 +29,7 @@ _X, _Y, _DY, _DX = 0, 1, 1, 2
 
 
 def describe(tiling: Tiling, batches: Sequence[Layout], factors: Sequence[Layout]) -> np.ndarray:
-    """The description of (batch, features) arrays and of factors. Sizes are those of one section."""
+    """The description of (batch, features) arrays and of factors. Sizes are those of one component."""
     records: list[tuple[int, ...]] = [tiling]
     for dtype, (batch, features), strides, _ in batches:
         features //= tiling.ranges * tiling.sets
@@ -60,31 +60,35 @@ def _open(description: Any, addresses: Any, batches: int) -> tuple[Tiling, _Oper
 
 
 @helper
-def _vectors(operands: _Operands, index: int, section: int, first: int, count: int) -> Vectors:
-    """One section of ``count`` vectors from ``first`` on."""
+def _vectors(operands: _Operands, index: int, component: int, first: int, count: int) -> Vectors:
+    """One component of ``count`` vectors from ``first`` on."""
     whole, sets = read_record(Vectors, operands.batches, index), operands.sets
     _, format, size, _, features, vector_stride, feature_stride = whole
-    feature = section // sets * features * sets + section % sets
+    feature = component // sets * features * sets + component % sets
     address = operands.batch_addresses[index] + first * vector_stride + feature * feature_stride
     return Vectors(address, format, size, count, features, vector_stride, feature_stride * sets)
 
 
 @inline
-def _factor(operands: _Operands, index: int, section: int, real: Any) -> tuple[Any, Factor]:
-    """One section of a factor: its first weight and its shape."""
+def _factor(operands: _Operands, index: int, component: int, real: Any) -> tuple[Any, Factor]:
+    """One component of a factor: its first weight and its shape."""
     a, b, c, d, stride_i, stride_j, stride_k, stride_l = read_record(Factor, operands.factors, index)
-    offset = section // operands.sets * a * stride_i + section % operands.sets * stride_l
+    offset = component // operands.sets * a * stride_i + component % operands.sets * stride_l
     weights = pointer(operands.factor_addresses[index], real) + offset
     return weights, Factor(a, b, c, d, stride_i, stride_j, stride_k, stride_l * operands.sets)
 
 
 @helper
-def _look_ahead(queue: Any, array: Vectors, steps: int) -> None:
+def _prefetch_vectors(queue: Any, array: Vectors, steps: int) -> None:
     """Have an array's vectors prefetched, if they are made of contiguous runs."""
     if array.feature_stride == array.itemsize:
-        aim(queue, array.address, array.features * array.itemsize, array.vector_stride, array.batch, steps)
+        enqueue(
+            queue, array.address, array.features * array.itemsize, array.vector_stride, array.batch, steps
+        )
     elif array.vector_stride == array.itemsize:
-        aim(queue, array.address, array.batch * array.itemsize, array.feature_stride, array.features, steps)
+        enqueue(
+            queue, array.address, array.batch * array.itemsize, array.feature_stride, array.features, steps
+        )
 
 
 @inline
@@ -95,26 +99,28 @@ def _serves_as_tile(array: Vectors, tile: Any) -> bool:
     return whole and array.itemsize == array.vector_stride == size
 
 
-@team_kernel
-def forward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> None:
-    """Multiply one section of a stretch of vectors, a tile at a time. Batches: x, y."""
+@parallel_kernel
+def forward(item: int, memory: int, chunks: Any, places: Any, real: Any) -> None:
+    """Multiply one component of a chunk of vectors, a tile at a time. Batches: x, y."""
     description, addresses, slot_table, routine = places
     tiling, operands = _open(description, addresses, 2)
-    section, _, start, stop = locate(
-        item, Stretches(*stretches), read_record(Vectors, operands.batches, _X).batch
-    )
+    batch = read_record(Vectors, operands.batches, _X).batch
+    component, _, start, stop = locate(item, Chunks(*chunks), batch)
     columns, pitch, size = tiling.columns, tiling.pitch, tiling.rows * tiling.pitch
-    tiles, engine = pointer(memory, real), Engine(routine, local(int64, 1, QUEUE_FIELDS))
+    tiles, gemm = pointer(memory, real), GemmHandle(routine, local(int64, 1, QUEUE_FIELDS))
     for first in range(start, stop, columns):
         length = min(columns, stop - first)
         upcoming = min(columns, stop - first - length)
-        x, y = _vectors(operands, _X, section, first, length), _vectors(operands, _Y, section, first, length)
-        restart(engine.ahead, description)
-        _look_ahead(engine.ahead, _vectors(operands, _X, section, first + length, upcoming), tiling.steps)
-        _look_ahead(engine.ahead, y, tiling.steps)
+        x = _vectors(operands, _X, component, first, length)
+        y = _vectors(operands, _Y, component, first, length)
+        reset_queue(gemm.ahead, description)
+        _prefetch_vectors(
+            gemm.ahead, _vectors(operands, _X, component, first + length, upcoming), tiling.steps
+        )
+        _prefetch_vectors(gemm.ahead, y, tiling.steps)
 
         slots, source = pointer(slot_table, uint32), Tile(tiles, pitch)
-        factor = _factor(operands, 0, section, real)[1]
+        factor = _factor(operands, 0, component, real)[1]
         # One block with one panel of rows reads each input once, so a copy would gain nothing.
         if factor.a * factor.d == 1 and factor.b <= PANEL_ROWS and _serves_as_tile(x, tiles):
             source = Tile(pointer(x.address, real), x.feature_stride // itemsize(tiles))
@@ -125,32 +131,31 @@ def forward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> N
             target = Tile(tiles + (index + 1) % 2 * size, pitch)
             if index == tiling.factors - 1 and _serves_as_tile(y, tiles):
                 target = Tile(pointer(y.address, real), y.feature_stride // itemsize(tiles))
-            weights, factor = _factor(operands, index, section, real)
-            apply_factor(target, slots, source, length, weights, factor, engine)
+            weights, factor = _factor(operands, index, component, real)
+            apply_factor(target, slots, source, length, weights, factor, gemm)
             source, slots = target, slots + factor.a * factor.b * factor.d
         if not _serves_as_tile(y, tiles):
             store_tile(y, source.start, pitch, tiles + 2 * size, real)
 
 
 @kernel
-def forward_vectors(description: Any, addresses: Any, real: Any, memory: Any) -> None:
-    """Multiply contiguous vectors one at a time, with no tile and as one section. Batches: x, y."""
+def gemv(description: Any, addresses: Any, real: Any, memory: Any) -> None:
+    """Multiply contiguous vectors one at a time, with no tile and as one component. Batches: x, y."""
     tiling, operands = _open(description, addresses, 2)
     for vector in range(read_record(Vectors, operands.batches, _X).batch):
         source = pointer(_vectors(operands, _X, 0, vector, 1).address, real)
         result = pointer(_vectors(operands, _Y, 0, vector, 1).address, real)
         for index in range(tiling.factors):
-            target = (
-                result if index == tiling.factors - 1 else pointer(memory, real) + index % 2 * tiling.rows
-            )
+            between = pointer(memory, real) + index % 2 * tiling.rows
+            target = result if index == tiling.factors - 1 else between
             weights, factor = _factor(operands, index, 0, real)
             apply_to_vector(target, source, weights, factor)
             source = target
 
 
-@team_kernel
-def backward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> None:
-    """Differentiate one section of a stretch of vectors, a tile at a time.
+@parallel_kernel
+def backward(item: int, memory: int, chunks: Any, places: Any, real: Any) -> None:
+    """Differentiate one component of a chunk of vectors, a tile at a time.
 
     Batches: x, dy, dx. Factors: the chain, its transposes, and the sums of dw. ``lowest`` is the first factor
     that the gradient must reach, and ``highest`` the last whose dw is wanted.
@@ -158,31 +163,29 @@ def backward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> 
     description, addresses, slot_table, transposed_slot_table, routine, lowest, highest = places
     tiling, operands = _open(description, addresses, 3)
     batch, needs_dx = read_record(Vectors, operands.batches, _X).batch, operands.batch_addresses[_DX] != 0
-    section, sums_offset, start, stop = locate(item, Stretches(*stretches), batch)
+    component, sums_offset, start, stop = locate(item, Chunks(*chunks), batch)
     count, columns, pitch, steps = tiling.factors, tiling.columns, tiling.pitch, 2 * tiling.steps
-    size, engine = tiling.rows * pitch, Engine(routine, local(int64, 1, QUEUE_FIELDS))
+    size, gemm = tiling.rows * pitch, GemmHandle(routine, local(int64, 1, QUEUE_FIELDS))
     inputs, staging = pointer(memory, real) + 2 * size, pointer(memory, real) + (count + 2) * size
     for first in range(start, stop, columns):
         length = min(columns, stop - first)
         upcoming = min(columns, stop - first - length)
-        x, dy = (
-            _vectors(operands, _X, section, first, length),
-            _vectors(operands, _DY, section, first, length),
-        )
-        dx = _vectors(operands, _DX, section, first, length)
-        restart(engine.ahead, description)
-        _look_ahead(engine.ahead, _vectors(operands, _DY, section, first + length, upcoming), steps)
-        _look_ahead(engine.ahead, _vectors(operands, _X, section, first + length, upcoming), steps)
+        x = _vectors(operands, _X, component, first, length)
+        dy = _vectors(operands, _DY, component, first, length)
+        dx = _vectors(operands, _DX, component, first, length)
+        reset_queue(gemm.ahead, description)
+        _prefetch_vectors(gemm.ahead, _vectors(operands, _DY, component, first + length, upcoming), steps)
+        _prefetch_vectors(gemm.ahead, _vectors(operands, _X, component, first + length, upcoming), steps)
         if needs_dx:
-            _look_ahead(engine.ahead, dx, steps)
+            _prefetch_vectors(gemm.ahead, dx, steps)
 
         # Recompute the factors' inputs: that costs less than a trip to main memory and back.
         load_tile(inputs, pitch, pointer(slot_table, uint32), x, staging, real)
         slots = pointer(slot_table, uint32) + (x.features + SLOT_OVERHANG)
         for index in range(highest):
-            weights, factor = _factor(operands, index, section, real)
+            weights, factor = _factor(operands, index, component, real)
             source, target = Tile(inputs + index * size, pitch), Tile(inputs + (index + 1) * size, pitch)
-            apply_factor(target, slots, source, length, weights, factor, engine)
+            apply_factor(target, slots, source, length, weights, factor, gemm)
             slots = slots + factor.a * factor.b * factor.d
 
         source, target = Tile(pointer(memory, real), pitch), Tile(pointer(memory, real) + size, pitch)
@@ -190,12 +193,12 @@ def backward(item: int, memory: int, stretches: Any, places: Any, real: Any) -> 
         slots = pointer(transposed_slot_table, uint32) + (dy.features + SLOT_OVERHANG)
         for index in range(count - 1, lowest - 1, -1):
             if operands.factor_addresses[2 * count + index]:
-                sums, factor = _factor(operands, 2 * count + index, section, real)
+                sums, factor = _factor(operands, 2 * count + index, component, real)
                 sums, activations = sums + sums_offset // itemsize(sums), inputs + index * size
-                add_weight_gradient(sums, source.start, activations, pitch, length, factor, staging, engine)
+                add_weight_gradient(sums, source.start, activations, pitch, length, factor, staging, gemm)
             if index > lowest or needs_dx:
-                weights, factor = _factor(operands, count + index, section, real)
-                apply_factor(target, slots, source, length, weights, factor, engine)
+                weights, factor = _factor(operands, count + index, component, real)
+                apply_factor(target, slots, source, length, weights, factor, gemm)
                 source, target, slots = target, source, slots + factor.a * factor.b * factor.d
         if needs_dx:
             store_tile(dx, source.start, pitch, staging, real)

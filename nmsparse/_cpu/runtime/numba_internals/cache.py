@@ -1,16 +1,14 @@
 """The disk cache. It gives a kernel back only if its file is whole and none of its sources has changed."""
 
-import ast
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import os
 import pickle
-import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +17,22 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
-# Parsing these statements alone is ten times as fast as parsing their files.
-_IMPORT = re.compile(r"^[ \t]*((?:from [\w.]+ )?import (?:\([^)]*\)|.*))", re.MULTILINE)
+_PACKAGE = Path(__file__).parents[3]
+SHARED_SOURCES = _PACKAGE / "_cpu" / "runtime", _PACKAGE / "_core" / "scores.py"
+"""All that a kernel may take code or constants from, beside its own folder. A test holds them to that."""
+
+_OF_DISPATCHER = "_cache.load_overload", "_cache.save_overload", "targetctx.refresh"
+_OF_CACHE = "reduce", "rebuild", "check_cachable", "filename_base", "locator.ensure_cache_path"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_on_disk(dispatcher: Any) -> Any:
+    """Give a dispatcher a :class:`KernelCache`, if its sources can be read and a folder can be written."""
+    with contextlib.suppress(RuntimeError, OSError, AttributeError):
+        attrgetter(*_OF_DISPATCHER)(dispatcher)
+        dispatcher.targetctx.codegen().magic_tuple()
+        dispatcher._cache = KernelCache(dispatcher.py_func)
+    return dispatcher
 
 
 class KernelCache(FunctionCache):
@@ -32,6 +43,8 @@ class KernelCache(FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
+        attrgetter(*_OF_CACHE)(self._impl)
+        self._folder = self.cache_path
         # Read the sources now: at the first call they may no longer be the code that was imported.
         self._stamp = _stamp(function)
 
@@ -63,7 +76,7 @@ class KernelCache(FunctionCache):
 
     def _path(self, sig: Any, codegen: Any) -> Path:
         variant = hashlib.sha256(repr((sig, codegen.magic_tuple())).encode()).hexdigest()[:12]
-        return Path(self.cache_path, f"{self._impl.filename_base}.{variant}.nbc")
+        return Path(self._folder, f"{self._impl.filename_base}.{variant}.nbc")
 
     def _checksum(self, code: bytes) -> bytes:
         return hashlib.sha256(self._stamp + code).digest()
@@ -74,22 +87,12 @@ def _announce_compilation() -> None:
     print("nmsparse: compiling CPU kernels, which takes some seconds; they are then cached", file=sys.stderr)
 
 
-def sources_of(function: Callable[..., Any]) -> dict[str, bytes]:
-    """By name, a digest of each module of its package that ``function`` can take code or constants from."""
-    found: dict[str, bytes] = {}
-    pending = [part.__module__ for part in _enclosed(function) if hasattr(part, "__code__")]
-    while pending:
-        module = pending.pop()
-        if module not in found:
-            found[module], imported = _scan(module)
-            pending += imported
-    return found
-
-
 def _stamp(function: Callable[..., Any]) -> bytes:
-    constants = [part for part in _enclosed(function) if isinstance(part, int | float | str | None)]
-    frozen = numba.__version__, llvmlite.__version__, sorted(sources_of(function).items()), constants
-    return hashlib.sha256(repr(frozen).encode()).digest()
+    parts = list(_enclosed(function))
+    folders = {Path(part.__code__.co_filename).parent for part in parts if hasattr(part, "__code__")}
+    constants = [part for part in parts if isinstance(part, int | float | str | None)]
+    sources = sorted(map(_digest, folders.union(SHARED_SOURCES)))
+    return repr((numba.__version__, llvmlite.__version__, sources, constants)).encode()
 
 
 def _enclosed(value: Any) -> Iterator[Any]:
@@ -102,38 +105,7 @@ def _enclosed(value: Any) -> Iterator[Any]:
 
 
 @functools.cache
-def _scan(module: str) -> tuple[bytes, list[str]]:
-    """A module's digest, and the modules of the same top-level package that it imports."""
-    path = _file_of(module)
-    if path is None:
-        raise OSError(f"{module} has no source file")
-    source, imported = path.read_bytes(), []
-    package = module if path.stem == "__init__" else module.rpartition(".")[0]
-    for statement in _IMPORT.findall(source.decode()):
-        with contextlib.suppress(SyntaxError):  # A line of prose can start with "import".
-            imported += _modules_in(ast.parse(statement).body[0], package)
-    own = [name for name in imported if name.partition(".")[0] == module.partition(".")[0]]
-    # In `from a import b`, b is either a module or a name that a defines.
-    modules = [name if _file_of(name) else name.rpartition(".")[0] for name in own]
-    return hashlib.sha256(source).digest(), [name for name in modules if _file_of(name)]
-
-
-def _modules_in(statement: ast.stmt, package: str) -> list[str]:
-    if isinstance(statement, ast.ImportFrom):
-        parent = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
-        return [f"{parent}.{alias.name}" for alias in statement.names]
-    return [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
-
-
-@functools.cache
-def _file_of(module: str) -> Path | None:
-    """A module's source, found without importing it."""
-    parent, _, name = module.rpartition(".")
-    if not parent:
-        location = getattr(sys.modules.get(name), "__file__", None)
-        return Path(location) if location else None
-    above = _file_of(parent)
-    if above is None or above.stem != "__init__":
-        return None
-    candidates = above.parent / name / "__init__.py", above.with_name(f"{name}.py")
-    return next((path for path in candidates if path.is_file()), None)
+def _digest(path: Path) -> bytes:
+    """Of a source file, or of all those in a folder."""
+    files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
+    return hashlib.sha256(b"".join(file.name.encode() + file.read_bytes() for file in files)).digest()

@@ -15,16 +15,16 @@ from ..._core.arrays import Layout, Routine, accumulator
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import KEPT_PLANS, address, view
 from ..runtime.threads import aligned_zeros, thread_count
-from . import kernels, operands, sections, steps
-from .dense import dense_routine
+from . import components, in_place_plans, ks_operands, tiled
+from .chunks import run_chunks
 from .factors import NARROW_BLOCK
-from .product import multiply, plan_ks_matmul
-from .stretches import run_stretches
+from .gemm import gemm_routine
+from .ks_forward import multiply, plan_ks_matmul
 
-# dw is summed over at most this many stretches of the batch, which are then added in order.
-MAX_STRETCHES, MIN_STRETCH = 32, 512
+# dw is summed over at most this many chunks of the batch, which are then added in order.
+MAX_CHUNKS, MIN_CHUNK = 32, 512
 MAX_PARTIAL_BYTES = 64 << 20
-# Within this much memory a thread takes several stretches at a time, and waits for the others less often.
+# Within this much memory a thread takes several chunks at a time, and waits for the others less often.
 SMALL_PARTIAL_BYTES = 1 << 20
 
 _Result = np.ndarray | None
@@ -70,15 +70,15 @@ def _choose_gradient(needs: tuple[bool, ...], *layouts: Any) -> Routine:
         product = plan_ks_matmul(dy, [*map(_transposed, factors)], dx)
         return lambda x, dy, dx, factors, dws: product(dy, *factors, dx)
     itemsize = accumulator(x.dtype).itemsize
-    patterns, last = operands.patterns_of(factors), max(i for i, need in enumerate(needs[1:]) if need)
-    plan: steps.Backward | _ByTiles
-    if steps.suits([x, dy, dx], patterns[:last] + sections.transposed(patterns), factors):
-        plan = steps.Backward([x, dy, dx], factors, needs[0], needs[1:])
-    elif sections.needs_halving(patterns, itemsize, operands.is_batch_last(x)):
+    patterns, last = ks_operands.patterns_of(factors), max(i for i, need in enumerate(needs[1:]) if need)
+    plan: in_place_plans.Backward | _ByTiles
+    if in_place_plans.suits([x, dy, dx], patterns[:last] + components.transposed(patterns), factors):
+        plan = in_place_plans.Backward([x, dy, dx], factors, needs[0], needs[1:])
+    elif components.needs_halving(patterns, itemsize, ks_operands.is_batch_last(x)):
         return functools.partial(_by_halves_at, [x, dy, dx, *factors, *(w.fresh() for w in factors)])
     else:
         plan = _ByTiles([x, dy, dx], factors, needs[0], needs[1:])
-    return _InStretches(plan, x.shape[0], factors, needs[1:])
+    return _InChunks(plan, x.shape[0], factors, needs[1:])
 
 
 def _by_halves_at(layouts: list[Layout], x: int, dy: int, dx: int, factors: Any, dws: Any) -> None:
@@ -91,7 +91,7 @@ def _by_halves(
     x: np.ndarray, dy: np.ndarray, dx: _Result, factors: Sequence[np.ndarray], dws: Sequence[_Result]
 ) -> None:
     half = len(factors) // 2
-    middle = operands.between_halves(x, factors[half])
+    middle = ks_operands.between_halves(x, factors[half])
     multiply(x, middle, *factors[:half])
     d_middle = None if dx is None and all(dw is None for dw in dws[:half]) else np.empty_like(middle)
     _differentiate(middle, dy, d_middle, factors[half:], dws[half:])
@@ -100,54 +100,56 @@ def _by_halves(
 
 
 class _ByTiles:
-    """The plan for the kernel ``backward``, with the members of ``steps.Backward``."""
+    """The plan for the kernel ``backward``, with the members of ``in_place_plans.Backward``."""
 
     def __init__(self, batches: list[Layout], factors: list[Layout], need_dx: bool, need_dws: Sequence[bool]):
-        x, patterns, tiles = batches[0], operands.patterns_of(factors), len(factors) + 2
+        x, patterns, tiles = batches[0], ks_operands.patterns_of(factors), len(factors) + 2
         self.real = accumulator(x.dtype)
-        tiling = sections.cut_into_tiles(
-            patterns, self.real.itemsize, x.shape[0], operands.is_batch_last(x), tiles
+        tiling = components.cut_into_tiles(
+            patterns, self.real.itemsize, x.shape[0], ks_operands.is_batch_last(x), tiles
         )
-        self.sections, self.block = tiling.ranges * tiling.sets, tiling.columns
-        self.memory, self.sums = (
-            operands.scratch_bytes(tiling, tiles, self.real),
-            list(map(_sums_layout, factors)),
-        )
+        self.components, self.block = tiling.ranges * tiling.sets, tiling.columns
+        self.memory = ks_operands.scratch_bytes(tiling, tiles, self.real)
+        self.sums = list(map(_sums_layout, factors))
 
         needed = [index for index, need in enumerate(need_dws) if need]
-        self.highest, self.copied = needed[-1], operands.needs_copy(factors, x.shape[0])
+        self.highest, self.copied = needed[-1], ks_operands.needs_copy(factors, x.shape[0])
         read = [*factors, *map(_transposed, factors)]
-        read = list(map(operands.block_layout, read)) if self.copied else read
-        self.description = kernels.describe(tiling, batches, [*read, *self.sums])
-        section = tiling.section_of(patterns)
-        self.slots = sections.slots(section), sections.slots(sections.transposed(section))
+        read = list(map(ks_operands.block_layout, read)) if self.copied else read
+        self.description = tiled.describe(tiling, batches, [*read, *self.sums])
+        component = tiling.component_of(patterns)
+        self.slots = components.slots(component), components.slots(components.transposed(component))
         lowest = 0 if need_dx else needed[0]
-        self.settings = *map(address, self.slots), dense_routine(self.real, 1), lowest, self.highest
+        self.settings = *map(address, self.slots), gemm_routine(self.real, 1), lowest, self.highest
 
     def weights(self, factors: Sequence[np.ndarray]) -> list[_Result]:
         return [
-            *(operands.in_blocks(w) if i < self.highest else None for i, w in enumerate(factors)),
-            *(operands.in_blocks(w.swapaxes(1, 2)) for w in factors),
+            *(ks_operands.in_blocks(w) if i < self.highest else None for i, w in enumerate(factors)),
+            *(ks_operands.in_blocks(w.swapaxes(1, 2)) for w in factors),
         ]
 
-    def launch(self, addresses: np.ndarray, stretches: tuple[int, ...], cycles: float) -> None:
+    def launch(self, addresses: np.ndarray, chunks: tuple[int, ...], cycles: float) -> None:
         places = address(self.description), address(addresses), *self.settings
-        run_stretches(kernels.backward, (stretches, places, self.real), self.sections, cycles, self.memory)
+        run_chunks(tiled.backward, (chunks, places, self.real), self.components, cycles, self.memory)
 
 
-class _InStretches:
-    """Runs a plan on each stretch of the batch. The sums of all dws lie in one row, each from a line on."""
+class _InChunks:
+    """Runs a plan on each chunk of the batch. The sums of all dws lie in one row, each from a line on."""
 
     def __init__(
-        self, plan: steps.Backward | _ByTiles, batch: int, factors: list[Layout], need_dws: Sequence[bool]
+        self,
+        plan: in_place_plans.Backward | _ByTiles,
+        batch: int,
+        factors: list[Layout],
+        need_dws: Sequence[bool],
     ) -> None:
         self.plan, self.batch, self.real = plan, batch, plan.real
         self.factors, self.dws = factors, [w.fresh() for w in factors]
         sizes = [_sums_bytes(w) if need else 0 for w, need in zip(plan.sums, need_dws, strict=True)]
         *self.offsets, self.row_bytes = 0, *itertools.accumulate(sizes)
-        stretches = max(1, min(batch // MIN_STRETCH, MAX_STRETCHES // plan.sections))
-        self.stretch = -(-batch // (stretches * plan.block)) * plan.block
-        self.cycles = 3 * operands.cycles_for(min(self.stretch, batch), factors)
+        chunks = max(1, min(batch // MIN_CHUNK, MAX_CHUNKS // plan.components))
+        self.chunk = -(-batch // (chunks * plan.block)) * plan.block
+        self.cycles = 3 * ks_operands.cycles_for(min(self.chunk, batch), factors)
 
     def __call__(self, x: int, dy: int, dx: int, factors: Sequence[int], dws: Sequence[int]) -> None:
         if self.plan.copied:
@@ -155,12 +157,12 @@ class _InStretches:
             inputs = [x, dy, dx, *(0 if copy is None else address(copy) for copy in copies)]
         else:
             inputs = [x, dy, dx, *factors, *factors]  # A transpose starts where its factor does.
-        stretches = -(-self.batch // self.stretch)
-        if stretches == 1:
+        chunks = -(-self.batch // self.chunk)
+        if chunks == 1:
             total = self._zeroed_rows(1)
-            self._sum_stretches(inputs, dws, 0, total)
+            self._sum_chunks(inputs, dws, 0, total)
         else:
-            total = self._sum_in_order(inputs, dws, stretches)
+            total = self._sum_in_order(inputs, dws, chunks)
         for dw, layout, sums, offset in zip(dws, self.dws, self.plan.sums, self.offsets, strict=True):
             if dw:
                 _store(view(layout, dw), np.ndarray(sums.shape, sums.dtype, total, offset, sums.strides))
@@ -168,23 +170,23 @@ class _InStretches:
     def _zeroed_rows(self, count: int) -> np.ndarray:
         return aligned_zeros((count, self.row_bytes // self.real.itemsize), self.real)
 
-    def _sum_stretches(self, inputs: list[int], dws: Sequence[int], first: int, sums: np.ndarray) -> None:
-        """Differentiate one stretch for each row of ``sums``, from the ``first`` on."""
+    def _sum_chunks(self, inputs: list[int], dws: Sequence[int], first: int, sums: np.ndarray) -> None:
+        """Differentiate one chunk for each row of ``sums``, from the ``first`` on."""
         start = address(sums)
         outputs = [dw and start + offset for dw, offset in zip(dws, self.offsets, strict=True)]
-        stretches = len(sums), self.stretch, first * self.stretch, 1, self.row_bytes
-        self.plan.launch(np.array(inputs + outputs, np.int64), stretches, len(sums) * self.cycles)
+        chunks = len(sums), self.chunk, first * self.chunk, 1, self.row_bytes
+        self.plan.launch(np.array(inputs + outputs, np.int64), chunks, len(sums) * self.cycles)
 
     @np.errstate(over="ignore", invalid="ignore")  # Like the kernels, the sums overflow in silence.
-    def _sum_in_order(self, inputs: list[int], dws: Sequence[int], stretches: int) -> np.ndarray:
+    def _sum_in_order(self, inputs: list[int], dws: Sequence[int], chunks: int) -> np.ndarray:
         threads = thread_count()
         each = max(1, SMALL_PARTIAL_BYTES // (threads * self.row_bytes)) if threads > 1 else 1
         at_once = max(1, min(threads * each, MAX_PARTIAL_BYTES // self.row_bytes))
-        rows = self._zeroed_rows(1 + min(at_once, stretches))
+        rows = self._zeroed_rows(1 + min(at_once, chunks))
         total = rows[0]
-        for first in range(0, stretches, at_once):
-            partials = rows[1:][: stretches - first]
-            self._sum_stretches(inputs, dws, first, partials)
+        for first in range(0, chunks, at_once):
+            partials = rows[1:][: chunks - first]
+            self._sum_chunks(inputs, dws, first, partials)
             for sums in partials:
                 total += sums
                 sums[:] = 0
@@ -199,7 +201,7 @@ def _transposed(w: Layout) -> Layout:
 def _sums_layout(w: Layout) -> Layout:
     """Block after block, with rows padded to whole lines unless the block is narrow."""
     c, line = w.shape[2], LINE_BYTES // accumulator(w.dtype).itemsize
-    return operands.block_layout(w, c if c <= NARROW_BLOCK else -(-c // line) * line)
+    return ks_operands.block_layout(w, c if c <= NARROW_BLOCK else -(-c // line) * line)
 
 
 def _sums_bytes(sums: Layout) -> int:

@@ -13,12 +13,12 @@ from ..._core.arrays import Layout
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import address, as_row
 from ..runtime.threads import aligned_empty
-from . import sections
-from .dense import PANEL_LINES, PANEL_ROWS, count_steps, dense_routine, panels_for
+from . import components
+from .chunks import run_chunks
+from .components import Patterns
+from .gemm import PANEL_LINES, PANEL_ROWS, count_steps, gemm_routine, panels_for
 from .in_place import ARRAYS, NOTHING, Rows, Schedule, Step, run_steps
-from .operands import SMALL_BATCH, patterns_of
-from .sections import Patterns
-from .stretches import run_stretches
+from .ks_operands import SMALL_BATCH, patterns_of
 
 # Weights up to this size stay in the second-level cache from one block of vectors to the next.
 CACHED_WEIGHT_BYTES = 512 << 10
@@ -27,12 +27,12 @@ SHORT_BLOCK_BYTES, LONG_BLOCK_BYTES = 48 << 10, 256 << 10
 MIN_LONG_BLOCK, MAX_BLOCK = 24, 48
 # A panel's inputs stay in the first-level cache, and several panels of weights in the second.
 LEFT_BYTES, MAX_DEPTH = 24 << 10, 256
-# Where the factors have a common a, it cuts them into sections of at most this size.
-SECTION_WEIGHT_BYTES, SECTION_VECTOR_BYTES = 256 << 10, 20 << 10
-# Beyond this, a vector's section is so long that a block of them would be out of proportion.
+# Where the factors have a common a, it cuts them into components of at most this size.
+COMPONENT_WEIGHT_BYTES, COMPONENT_VECTOR_BYTES = 256 << 10, 20 << 10
+# Beyond this, a vector's component is so long that a block of them would be out of proportion.
 MAX_VECTOR_BYTES = 256 << 10
-# With strands, a panel of one line needs a load for each multiply-add, and tiles win on large blocks.
-MAX_STRAND_WEIGHTS = math.inf if PANEL_LINES > 1 else 2048
+# With d-slices, a panel of one line needs a load for each multiply-add, and tiles win on large blocks.
+MAX_D_SLICE_WEIGHTS = math.inf if PANEL_LINES > 1 else 2048
 
 _X, _Y, _DY, _DX = 0, 1, 1, 2
 
@@ -40,17 +40,15 @@ _X, _Y, _DY, _DX = 0, 1, 1, 2
 def suits(arrays: Sequence[Layout], products: Patterns, factors: Sequence[Layout]) -> bool:
     """Whether the batches are plain enough, and the outputs of the ``products`` fill whole lines."""
     x, size = arrays[0], arrays[0].dtype.itemsize
-    plain = size > 2 and all(a.dtype == x.dtype and a.strides[1] == size for a in arrays)
+    plain = size > 2 and all(a.dtype == factors[0].dtype and a.strides[1] == size for a in arrays)
     whole = all(
         (d * size % LINE_BYTES == 0 or LINE_BYTES % (d * size) == 0) and b * d * size % LINE_BYTES == 0
         for _, b, _, d in products
     )
-    section = _section(patterns_of(factors), size)[1]
-    small = len(section) * sections.most_features(section) * size <= MAX_VECTOR_BYTES
-    heavy = any(d * size >= LINE_BYTES and b * c > MAX_STRAND_WEIGHTS for _, b, c, d in products)
-    return (
-        plain and whole and small and not heavy and x.shape[0] > SMALL_BATCH and factors[0].dtype == x.dtype
-    )
+    component = _component(patterns_of(factors), size)[1]
+    small = len(component) * components.most_features(component) * size <= MAX_VECTOR_BYTES
+    heavy = any(d * size >= LINE_BYTES and b * c > MAX_D_SLICE_WEIGHTS for _, b, c, d in products)
+    return plain and whole and small and not heavy and x.shape[0] > SMALL_BATCH
 
 
 class _InPlace:
@@ -58,36 +56,36 @@ class _InPlace:
 
     def __init__(self, x: Layout, factors: Sequence[Layout]) -> None:
         self.real = x.dtype
-        self.sections, self.section = _section(patterns_of(factors), x.itemsize)
-        self.weight_bytes = _weight_count(self.section) * x.itemsize
+        self.components, self.component = _component(patterns_of(factors), x.itemsize)
+        self.weight_bytes = _weight_count(self.component) * x.itemsize
 
     def _forward_steps(self, route: Sequence[int]) -> list[Step]:
         """Take the vectors from the first of these matrices to the last, one factor at a time."""
         return [
-            _step(self.section[index], self.real, (*matrices, NOTHING, ARRAYS + index, NOTHING))
+            _step(self.component[index], self.real, (*matrices, NOTHING, ARRAYS + index, NOTHING))
             for index, matrices in enumerate(itertools.pairwise(route))
         ]
 
     def _choose_block(self, short: bool) -> int:
-        vector = sum(a * (b + c) * d for a, b, c, d in self.section) * self.real.itemsize
+        vector = sum(a * (b + c) * d for a, b, c, d in self.component) * self.real.itemsize
         room = SHORT_BLOCK_BYTES if short else max(LONG_BLOCK_BYTES, self.weight_bytes // 2)
         fitting = room // vector // PANEL_ROWS * PANEL_ROWS
         return min(max(fitting, PANEL_ROWS if short else MIN_LONG_BLOCK), MAX_BLOCK)
 
     def _describe(self, arrays: Sequence[Layout], steps: Sequence[Step], short_blocks: bool) -> None:
         size, block = self.real.itemsize, self._choose_block(short_blocks)
-        rows = [Rows(a.strides[0], a.shape[1] // self.sections * size) for a in arrays]
-        pitch = (-(-sections.most_features(self.section) * size // LINE_BYTES) | 1) * LINE_BYTES
+        rows = [Rows(a.strides[0], a.shape[1] // self.components * size) for a in arrays]
+        pitch = (-(-components.most_features(self.component) * size // LINE_BYTES) | 1) * LINE_BYTES
         staging = max(max(step.target for step in steps) + 1 - ARRAYS, 0) * block * pitch
         prefetches = sum(_count_prefetches(step, block) for step in steps)
         schedule = Schedule(arrays[0].shape[0], block, len(steps), prefetches, pitch, staging)
         self.block, self.memory = block, staging + block * max(map(_copied_lines, steps)) * LINE_BYTES
         self.description = as_row(schedule, *rows, *[Rows(0, 0)] * (ARRAYS - len(rows)), *steps)
 
-    def launch(self, addresses: np.ndarray, stretches: tuple[int, ...], cycles: float) -> None:
-        """Run the steps on the :class:`~.stretches.Stretches` with these fields."""
-        operands = stretches, address(self.description), address(addresses)
-        run_stretches(run_steps, operands, self.sections, cycles, self.memory)
+    def launch(self, addresses: np.ndarray, chunks: tuple[int, ...], cycles: float) -> None:
+        """Run the steps on the :class:`~.chunks.Chunks` with these fields."""
+        operands = chunks, address(self.description), address(addresses)
+        run_chunks(run_steps, operands, self.components, cycles, self.memory)
 
 
 class Forward(_InPlace):
@@ -115,7 +113,7 @@ class Backward(_InPlace):
         inputs = [_X, *range(ARRAYS, ARRAYS + needed[-1])]
         steps, source, lowest = self._forward_steps(inputs), _DY, 0 if need_dx else needed[0]
         for index in range(count - 1, lowest - 1, -1):
-            a, b, c, d = self.section[index]
+            a, b, c, d = self.component[index]
             target = ARRAYS + needed[-1] + (index - 1) % 2 if index else _DX
             weights = ARRAYS + count + index if need_dx or index > lowest else NOTHING
             partner, sums = (inputs[index], ARRAYS + 2 * count + index) if need_dws[index] else (NOTHING,) * 2
@@ -124,7 +122,7 @@ class Backward(_InPlace):
         self.read = {step.weights - ARRAYS for step in steps}
         self.sums = [Layout.contiguous(w.shape, w.dtype) for w in factors]
         # Each block adds to all of dw. That costs little only if the factors' blocks are small.
-        self._describe(batches, steps, all(min(b, c) <= PANEL_ROWS for _, b, c, _ in self.section))
+        self._describe(batches, steps, all(min(b, c) <= PANEL_ROWS for _, b, c, _ in self.component))
 
     def weights(self, factors: Sequence[np.ndarray]) -> list[np.ndarray | None]:
         """The copies that the kernel reads: of the factors, and then of their transposes."""
@@ -133,7 +131,7 @@ class Backward(_InPlace):
 
 
 def in_panels(w: np.ndarray) -> np.ndarray:
-    """The weights in the order that the micro-kernel reads: (i, strand, panel of j, k, j, group)."""
+    """The weights in the order that the micro-kernel reads: (i, d-slice, panel of j, k, j, group)."""
     (a, b, c, d), line = w.shape, LINE_BYTES // w.itemsize
     group = min(d, line)
     if group > 1 and w.strides[3] != w.itemsize:
@@ -157,7 +155,7 @@ def _step(pattern: tuple[int, ...], real: np.dtype, indices: tuple[int, ...]) ->
     panels, panel_lines, last_lines = panels_for.py_func(lines)
     parts = -(-c // min(MAX_DEPTH, LEFT_BYTES // (PANEL_ROWS * group * size)))
     joined = a if panels == parts == 1 and d == group else 1
-    shape = dense_routine(real, group), a // joined, joined, b, c, d * size, d // group, lines
+    shape = gemm_routine(real, group), a // joined, joined, b, c, d * size, d // group, lines
     # A copy pays if it is read several times. The lines of a panel also have to be adjacent.
     copies = group * size == LINE_BYTES and lines > 4, d > group or c > 4 * PANEL_ROWS
     return Step._make((*indices, *shape, panels * joined, panel_lines, last_lines, -(-c // parts), *copies))
@@ -165,7 +163,7 @@ def _step(pattern: tuple[int, ...], real: np.dtype, indices: tuple[int, ...]) ->
 
 def _count_prefetches(step: Step, block: int) -> int:
     products = (step.weights != NOTHING) + (step.sums != NOTHING)
-    return products * step.a * step.strands * count_steps(block, step.panels, step.c)
+    return products * step.a * step.d_slices * count_steps(block, step.panels, step.c)
 
 
 def _copied_lines(step: Step) -> int:
@@ -177,12 +175,12 @@ def _weight_count(patterns: Patterns) -> int:
     return sum(map(math.prod, patterns))
 
 
-def _section(patterns: Patterns, itemsize: int) -> tuple[int, Patterns]:
+def _component(patterns: Patterns, itemsize: int) -> tuple[int, Patterns]:
     """The fewest ranges of features whose weights fit in cache, and the patterns of one."""
-    counts = sections.divisors(math.gcd(*(a for a, _, _, _ in patterns)))
+    counts = components.divisors(math.gcd(*(a for a, _, _, _ in patterns)))
     least = max(
-        _weight_count(patterns) * itemsize / SECTION_WEIGHT_BYTES,
-        sections.most_features(patterns) * itemsize / SECTION_VECTOR_BYTES,
+        _weight_count(patterns) * itemsize / COMPONENT_WEIGHT_BYTES,
+        components.most_features(patterns) * itemsize / COMPONENT_VECTOR_BYTES,
     )
     ranges = min((count for count in counts if count >= least), default=max(counts))
-    return ranges, sections.divided(patterns, ranges, 1)
+    return ranges, components.divided(patterns, ranges, 1)

@@ -1,4 +1,4 @@
-"""The product with a few vectors, which is bound by memory: expand a register of W, and multiply densely."""
+"""GEMV, for up to 16 vectors. It is bound by memory: expand a register of W, and multiply densely."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from ..._core.arrays import Layout, Routine, accumulator
 from ..._core.packed_operand import Packed
 from ..runtime.floats import FLOAT32
 from ..runtime.jit import inline
+from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.processor import HAS_AVX512, REGISTER_BYTES
 from ..runtime.records import address, read_record
 from ..runtime.simd import (
@@ -22,11 +23,9 @@ from ..runtime.simd import (
     store,
     unroll,
 )
-from ..runtime.team import run_on_team, team_kernel
 from ..runtime.threads import thread_count
 from ..runtime.tiles import read_run, write_run
 from .description import describe, open_description
-from .planning import lay_out, pitch_for, round_up, share_of, whole_groups
 from .registers import (
     MOST_LANES,
     STEP,
@@ -38,6 +37,7 @@ from .registers import (
     zero_registers,
 )
 from .rows import Span, Stored, open_row, prefetch_bits, span_of, words_for
+from .sizes import lay_out, pitch_for, round_up, share_of, whole_groups
 
 # ROWS rows of W meet one vector or VECTORS of them at once, which takes half of the registers.
 ROWS, VECTORS = (4, 4) if HAS_AVX512 else (4, 2)
@@ -47,7 +47,7 @@ _ROWS_AHEAD = 8
 _CYCLES_PER_ENTRY = 0.3
 
 
-class FewPlan(NamedTuple):
+class GemvPlan(NamedTuple):
     """An item has ``outputs`` outputs. The rest places the buffers in scratch memory."""
 
     transposed: int
@@ -62,20 +62,20 @@ class FewPlan(NamedTuple):
     staging_at: int
 
 
-def plan_few(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+def plan_gemv(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
     real, (batch, inputs), outputs = accumulator(x.dtype), x.shape, y.shape[1]
     plan, memory = _cut_up(batch, inputs, outputs, packed.scheme.m, real.itemsize, transposed)
     description = describe(x, y, packed, plan)
     items, cycles = -(-outputs // plan.outputs), _CYCLES_PER_ENTRY * inputs * outputs * -(-batch // VECTORS)
-    return lambda *addresses: run_on_team(
-        _multiply_few, (address(description), *addresses, real), items, cycles, memory
+    return lambda *addresses: parallel_for(
+        _gemv, (address(description), *addresses, real), items, cycles, memory
     )
 
 
 def _cut_up(
     batch: int, inputs: int, outputs: int, m: int, itemsize: int, transposed: bool
-) -> tuple[FewPlan, int]:
+) -> tuple[GemvPlan, int]:
     """The plan, and the scratch memory that it needs."""
     threads = thread_count()
     if transposed:
@@ -86,7 +86,7 @@ def _cut_up(
     pitches = pitch_for(inputs), pitch_for(share), words_for(width), width * itemsize + REGISTER_BYTES
     counts = vectors * itemsize, vectors * itemsize, ROWS * 8, ROWS
     offsets, memory = lay_out(*(count * pitch for count, pitch in zip(counts, pitches, strict=True)))
-    return FewPlan(transposed, share, *pitches, *offsets), memory
+    return GemvPlan(transposed, share, *pitches, *offsets), memory
 
 
 class Rows(NamedTuple):
@@ -107,7 +107,7 @@ class Lines(NamedTuple):
 
 
 @inline
-def _open_rows(starts: Any, memory: int, plan: FewPlan, w: Stored, top: int, span: Span, real: Any) -> Rows:
+def _open_rows(starts: Any, memory: int, plan: GemvPlan, w: Stored, top: int, span: Span, real: Any) -> Rows:
     """Rows beyond the matrix keep nothing."""
     words = pointer(memory + plan.words_at, int64)
     for r in range(ROWS):
@@ -153,9 +153,8 @@ def _dot_rows(outputs: Lines, inputs: Lines, rows: Rows, count: Any, format: int
         unroll(ROWS, _dot_step, ((rows, cursors, step, format), sums, columns, count, real))
     for r in range(ROWS):
         for v in range(size(count)):
-            outputs.first[v * outputs.pitch + r] = lane_sum(
-                load_registers(sums + (r * VECTORS + v) * lanes, 1)
-            )
+            total = load_registers(sums + (r * VECTORS + v) * lanes, 1)
+            outputs.first[v * outputs.pitch + r] = lane_sum(total)
 
 
 @inline
@@ -163,10 +162,14 @@ def _add_step(r: int, place: Any, sums: Any, inputs: Lines, count: Any, real: An
     weights = _next_weights(r, *place, real)
     for v in range(size(count)):
         for k in range(STEP):
-            total = sums + (v * STEP + k) * lanes_of(real)
-            store(
-                total, multiply_add(weights[k], inputs.first[v * inputs.pitch + r], load_registers(total, 1))
-            )
+            total, entry = sums + (v * STEP + k) * lanes_of(real), inputs.first[v * inputs.pitch + r]
+            store(total, multiply_add(weights[k], entry, load_registers(total, 1)))
+
+
+@inline
+def _copy_step(target: Any, source: Any, lanes: int) -> None:
+    for k in range(STEP):
+        store(target + k * lanes, load_registers(source + k * lanes, 1))
 
 
 @inline
@@ -178,23 +181,15 @@ def _add_rows(outputs: Lines, inputs: Lines, rows: Rows, count: Any, format: int
     for step in range(rows.steps):
         columns = outputs.first + step * STEP * lanes
         for v in range(size(count)):
-            for k in range(STEP):
-                store(
-                    sums + (v * STEP + k) * lanes,
-                    load_registers(columns + (v * outputs.pitch + k * lanes), 1),
-                )
+            _copy_step(sums + v * STEP * lanes, columns + v * outputs.pitch, lanes)
         unroll(ROWS, _add_step, ((rows, cursors, step, format), sums, inputs, count, real))
         for v in range(size(count)):
-            for k in range(STEP):
-                store(
-                    columns + (v * outputs.pitch + k * lanes),
-                    load_registers(sums + (v * STEP + k) * lanes, 1),
-                )
+            _copy_step(columns + v * outputs.pitch, sums + v * STEP * lanes, lanes)
 
 
 @inline
 def _for_each_vector(
-    step: Any, outputs: Any, inputs: Any, plan: FewPlan, rows: Rows, batch: int, format: int, real: Any
+    step: Any, outputs: Any, inputs: Any, plan: GemvPlan, rows: Rows, batch: int, format: int, real: Any
 ) -> None:
     for first in range(0, batch, VECTORS):
         their_outputs = Lines(outputs + first * plan.output_pitch, plan.output_pitch)
@@ -205,12 +200,12 @@ def _for_each_vector(
             with_constant_format(step, (their_outputs, their_inputs, rows, _SEVERAL), format, real)
 
 
-@team_kernel
-def _multiply_few(
+@parallel_kernel
+def _gemv(
     item: int, memory: int, description: int, x_at: int, values: int, bitmap: int, y_at: int, real: Any
 ) -> None:
     x, w, y, rest = open_description(description, x_at, values, bitmap, y_at)
-    plan = read_record(FewPlan, rest, 0)
+    plan = read_record(GemvPlan, rest, 0)
     transposed = plan.transposed
     inputs, outputs = pointer(memory + plan.inputs_at, real), pointer(memory + plan.outputs_at, real)
     starts, padded = local(int64, 1, ROWS), 1 if x.batch == 1 else -(-x.batch // VECTORS) * VECTORS

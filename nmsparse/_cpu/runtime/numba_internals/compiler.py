@@ -7,13 +7,33 @@ calls deep is compiled five times. Here a step stays LLVM IR, and is optimised o
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
+import numba
 from llvmlite import binding
 from numba.core import compiler, typed_passes, types, untyped_passes
 from numba.core.codegen import JITCodeLibrary
+from numba.core.funcdesc import FunctionDescriptor
+from numba.core.registry import cpu_target
+
+# Each of these raises now if it is missing, and not in the middle of a compilation.
+for _owner, _names in (
+    (numba.njit(lambda: None), "overloads"),
+    (cpu_target.options, "_nrt no_rewrites no_cfunc_wrapper no_cpython_wrapper"),
+    (cpu_target.target_context, "call_internal_no_propagate add_linking_libs"),
+    (cpu_target.target_context.call_conv, "get_function_type call_function"),
+    (cpu_target.target_context.codegen(), "_data_layout _pass_builder _module_pass_manager set_env"),
+    (cpu_target.target_context.codegen().create_library(""), "_codegen _final_module _finalized"),
+    (JITCodeLibrary, "_optimize_functions _optimize_final_module _finalize_final_module"),
+    (JITCodeLibrary, "add_ir_module enable_object_caching get_pointer_to_function"),
+    (compiler, "Compiler.compile_extra CompileResult.library CompileResult.fndesc CompileResult.signature"),
+    (FunctionDescriptor, "llvm_func_name"),
+    (types.Function, "get_call_type"),
+):
+    attrgetter(*_names.split())(_owner)
 
 # Kernels define no inner functions and count no references, so nothing has to trace their variables' lives.
 _NEEDLESS_PASSES = (
@@ -50,7 +70,7 @@ class _StepLibrary(_Library):
         self._finalized = True
 
 
-class _ApartLibrary(_StepLibrary):
+class _NoinlineLibrary(_StepLibrary):
     def add_ir_module(self, module: Any) -> None:
         for function in module.functions:
             if not function.is_declaration and not function.linkage:
@@ -76,7 +96,7 @@ class _Compiler(compiler.Compiler):
         return [pipeline]
 
 
-class StepCompiler(_Compiler):
+class _StepCompiler(_Compiler):
     """The pipeline for a function that only kernels call."""
 
     library = _StepLibrary
@@ -86,13 +106,13 @@ class StepCompiler(_Compiler):
         return super().compile_extra(function)
 
 
-class ApartCompiler(StepCompiler):
+class _NoinlineCompiler(_StepCompiler):
     """The same for one that is never inlined."""
 
-    library = _ApartLibrary
+    library = _NoinlineLibrary
 
 
-class KernelCompiler(_Compiler):
+class _KernelCompiler(_Compiler):
     """The pipeline for an entry point."""
 
     def compile_extra(self, function: Any) -> Any:
@@ -100,6 +120,41 @@ class KernelCompiler(_Compiler):
         self.state.library.enable_object_caching()
         with _operators_typed_once(), _garbage_left():
             return super().compile_extra(function)
+
+
+# Kernels work on raw pointers: no reference counts, no bounds checks and no exceptions.
+_RAW = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True, "_nrt": False}
+KERNEL = _RAW | {"pipeline_class": _KernelCompiler}
+STEP = _RAW | {"pipeline_class": _StepCompiler, "no_cpython_wrapper": True}
+NOINLINE = STEP | {"pipeline_class": _NoinlineCompiler}
+CALLS_FROM_C = True
+"""Whether a :func:`step_emitter` also serves in a C function, as OpenMP needs."""
+
+
+def compile_routine(function: Callable[..., None], arguments: Any, cached: Callable[[Any], Any]) -> int:
+    """The address of a function's code, for :func:`emit_routine_call`."""
+    routine = cached(numba.njit(**KERNEL, no_cpython_wrapper=True)(function))
+    routine.compile(arguments)
+    compiled = routine.overloads[arguments]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+def emit_routine_call(context: Any, builder: Any, address: Any, arguments: Any, values: Any) -> None:
+    signature = context.call_conv.get_function_type(types.none, arguments)
+    function = builder.inttoptr(address, signature.as_pointer())
+    context.call_conv.call_function(builder, function, types.none, arguments, values)
+
+
+def step_emitter(step: Any, arguments: Any) -> Callable[[Any, Any, Any], Any]:
+    """Compile the function whose Numba type is ``step``. The result emits a call of it on some values."""
+    step.dispatcher.compile(arguments)
+    compiled = step.dispatcher.overloads[arguments]
+
+    def emit(context: Any, builder: Any, values: Any) -> None:
+        context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
+        context.add_linking_libs([compiled.library])
+
+    return emit
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Kernels whose threads claim items of work in machine code, so that they can run on PyTorch's threads.
 
 After each parallel operator, PyTorch's OpenMP threads spin for milliseconds. A second pool would compete
-with them for the cores, and waking it takes as long as a small product. So where that team exists, it does
+with them for the cores, and waking it takes as long as a small product. So where those threads exist, they do
 the work; elsewhere our own pool does.
 """
 
@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import int64
-from numba.core import cgutils, types
+from numba import int64, types
+from numba.core import cgutils
 
 from .jit import helper, kernel
-from .simd import I32, I64, compile_step, emit_step, primitive
+from .numba_internals import compiler
+from .simd import I32, I64, primitive
 from .threads import run_in_parts, scratch, thread_count
 
-MIN_CYCLES_PER_MEMBER = 10_000
+MIN_CYCLES_PER_OPENMP_THREAD = 10_000
 """A spinning thread starts within about a microsecond."""
 
 MAX_CYCLES_PER_LAUNCH = 1_000_000_000
@@ -34,7 +35,7 @@ _GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [_ENTRY.as_pointer(), cgutils.vo
 class _OpenMP(NamedTuple):
     parallel: int
     """The address of ``GOMP_parallel``, which the runtimes of GCC, LLVM and Intel all export."""
-    team_size: Callable[[], int]
+    max_threads: Callable[[], int]
 
 
 @functools.cache
@@ -43,19 +44,18 @@ def _find_openmp() -> _OpenMP | None:
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         loaded = ctypes.PyDLL(None)
-        found = _OpenMP(
-            ctypes.cast(loaded.GOMP_parallel, ctypes.c_void_p).value or 0, loaded.omp_get_max_threads
-        )
+        found = _OpenMP(ctypes.c_size_t.from_buffer(loaded.GOMP_parallel).value, loaded.omp_get_max_threads)
     except (OSError, AttributeError):
         return None
-    return None if flags & _FORKED_WITHOUT_EXEC else found
+    # A sandbox such as gVisor shows no flags at all, so there any process may be a forked one.
+    return found if compiler.CALLS_FROM_C and flags and not flags & _FORKED_WITHOUT_EXEC else None
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_find_openmp.cache_clear)
 
 
-def run_on_team(
+def parallel_for(
     launch: Any,
     operands: tuple[Any, ...],
     items: int,
@@ -63,21 +63,21 @@ def run_on_team(
     memory: int,
     wants_openmp: Callable[[], bool] = lambda: "torch" in sys.modules,
 ) -> None:
-    """Run a :func:`team_kernel` on ``range(items)``, with ``memory`` bytes of scratch for each thread.
+    """Run a :func:`parallel_kernel` on ``range(items)``, with ``memory`` bytes of scratch for each thread.
 
     The operands are integers, dtypes and plain tuples of them. ``cycles`` estimates the whole cost.
     """
-    if items == 1 or cycles < 2 * MIN_CYCLES_PER_MEMBER:
+    if items == 1 or cycles < 2 * MIN_CYCLES_PER_OPENMP_THREAD:
         launch(0, 1, scratch(memory), memory, 0, items, operands)
         return
 
     def run(start: int, stop: int, parallel: int = 0, threads: int = 1) -> None:
         launch(parallel, threads, scratch(threads * memory, threads), memory, start, stop, operands)
 
-    threads = min(thread_count(), items, int(cycles // MIN_CYCLES_PER_MEMBER))
+    threads = min(thread_count(), items, int(cycles // MIN_CYCLES_PER_OPENMP_THREAD))
     if threads <= 1:
         run(0, items)
-    elif (openmp := wants_openmp() and _find_openmp()) and (size := openmp.team_size()) > 1:
+    elif (openmp := wants_openmp() and _find_openmp()) and (size := openmp.max_threads()) > 1:
         # Ctrl-C is noticed between launches.
         threads = min(threads, size)
         step = max(int(items * threads * MAX_CYCLES_PER_LAUNCH / cycles), 4 * threads)
@@ -87,45 +87,49 @@ def run_on_team(
         run_in_parts(run, items, cycles)
 
 
-def team_kernel(function: Callable[..., None]) -> Any:
+def parallel_kernel(function: Callable[..., None]) -> Any:
     """Compile ``function(item, memory, *operands)``; ``memory`` is the address of its thread's scratch."""
     step = helper(function)
 
     def launch(parallel: int, threads: int, memory: Any, size: int, start: int, stop: int, rest: Any) -> None:
-        _share_out(step, parallel, threads, int64(memory.ctypes.data), size, start, stop, rest)
+        _run_items(step, parallel, threads, int64(memory.ctypes.data), size, start, stop, rest)
 
-    launch.__qualname__ = function.__qualname__
-    return kernel(launch)
+    def loop(parallel: int, threads: int, memory: Any, size: int, start: int, stop: int, rest: Any) -> None:
+        for item in range(start, stop):
+            step(item, int64(memory.ctypes.data), *rest)
+
+    launch.__qualname__ = loop.__qualname__ = function.__qualname__
+    return kernel(launch if compiler.CALLS_FROM_C else loop)
 
 
 @primitive
-def _share_out(
+def _run_items(
     step: Any, parallel: Any, threads: Any, memory: Any, size: Any, start: Any, stop: Any, operands: Any
 ) -> Any:
     """Run the items on up to ``threads`` of OpenMP's threads, or on this one if ``parallel`` is 0."""
-    compiled = compile_step(step, (start, memory, *operands))
+    emit_step = compiler.step_emitter(step, (start, memory, *operands))
 
     def emit(context: Any, builder: Any, _: Any, address: Any, *values: Any) -> None:
         counters = [cgutils.alloca_once_value(builder, I64(0)) for _ in ("threads", "items")]
         shared = cgutils.alloca_once_value(
             builder, cgutils.make_anonymous_struct(builder, [*counters, *values])
         )
-        entry = _emit_entry(context, builder.module, compiled, shared.type)
+        entry = _emit_entry(context, builder.module, emit_step, shared.type)
         data = builder.bitcast(shared, cgutils.voidptr_t)
         with builder.if_else(cgutils.is_null(builder, address)) as (alone, together):
             with alone:
                 builder.call(entry, [data])
             with together:
-                # Always the whole team: for a smaller one, GCC's runtime would end the other threads.
+                # Always every thread: for fewer, GCC's runtime would end the other threads.
                 fork = builder.inttoptr(address, _GOMP_PARALLEL.as_pointer())
                 builder.call(fork, [entry, data, I32(0), I32(0)])
 
     return types.none, emit
 
 
-def _emit_entry(context: Any, module: Any, compiled: Any, shared_type: Any) -> Any:
+def _emit_entry(context: Any, module: Any, emit_step: Any, shared_type: Any) -> Any:
     """Emit the C function in which a thread takes its scratch, and then items until none is left."""
-    entry = ir.Function(module, _ENTRY, module.get_unique_name("team_entry"))
+    entry = ir.Function(module, _ENTRY, module.get_unique_name("thread_entry"))
     entry.linkage = "internal"
     join, claim, work, leave = map(entry.append_basic_block, ("join", "claim", "work", "leave"))
     builder = ir.IRBuilder(join)
@@ -140,7 +144,7 @@ def _emit_entry(context: Any, module: Any, compiled: Any, shared_type: Any) -> A
 
     builder.position_at_end(work)
     arguments = item, builder.add(memory, builder.mul(rank, size)), *cgutils.unpack_tuple(builder, operands)
-    emit_step(context, builder, compiled, arguments)
+    emit_step(context, builder, arguments)
     builder.branch(claim)
 
     builder.position_at_end(leave)
