@@ -3,11 +3,13 @@
 import ast
 import importlib.util
 import os
+import re
 import sys
 from collections import namedtuple
 from pathlib import Path
 
 import pytest
+import torch
 
 PACKAGE = Path(__file__).parent.parent / "nmsparse"
 
@@ -41,6 +43,17 @@ USERS = {
     "nmsparse._cpu": {"_dispatch"},
     "nmsparse._cuda": {"_dispatch"},
 }
+
+# The only places that may use each library's private names. The arrays' ones have public fallbacks.
+PRIVATE_USERS = {
+    "torch": ("torch/_compat.py", "_core/arrays/tensors.py"),
+    "transformers": ("_hf/",),
+    "peft": ("_hf/",),
+}
+# Our layers inherit these from nn.Module, and override the two methods as its documentation says.
+INHERITED = {"_parameters", "_buffers", "_load_from_state_dict", "_save_to_state_dict"}
+MODULE_INTERNALS = {*dir(torch.nn.Module())}
+HF_INTERNALS = re.compile(r"peft\.\w+\.|transformers\.(?!pytorch_utils\.Conv1D)\w+\.")
 
 FILES = [
     Path(parent, name)
@@ -114,4 +127,46 @@ def test_no_module_uses_a_private_name_of_another():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Attribute) and is_private(node.attr) and isinstance(node.value, ast.Name):
                 faults += [(path.name, ast.unparse(node))] * (node.value.id in ours)
+    assert not faults
+
+
+def private_names_in(tree):
+    """Private attributes that are read from another object, or named in a string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_own = ast.unparse(node.value) in ("self", "cls", "super()")
+            if not is_own or node.attr in MODULE_INTERNALS - INHERITED:
+                yield from filter(is_private, [node.attr])
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield from filter(is_private, [str(getattr(node.args[1], "value", ""))])
+
+
+def names_defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from [node.attr] * (ast.unparse(node.value) == "self")
+        elif isinstance(node, ast.keyword):
+            yield node.arg
+
+
+def test_private_names_of_pytorch_transformers_and_peft_stay_in_their_modules():
+    faults = []
+    for path in FILES:
+        place = path.relative_to(PACKAGE).as_posix()
+        for dotted, _ in imports_in(path):
+            is_internal = any(map(is_private, dotted.split("."))) or HF_INTERNALS.match(dotted)
+            if is_internal and not place.startswith(PRIVATE_USERS.get(dotted.split(".")[0], "")):
+                faults.append((place, dotted))
+        if part_of(path) not in {*USERS["torch"], "checkpoint", "cli"} or place == "_core/arrays/cuda.py":
+            continue  # It meets no object of those libraries.
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        foreign = set(private_names_in(tree)) - set(names_defined_in(tree))
+        if place.startswith("_hf/"):
+            foreign &= {*MODULE_INTERNALS, *dir(torch), *dir(torch.Tensor)}
+        if not place.startswith(PRIVATE_USERS["torch"]):
+            faults += [(place, name) for name in foreign]
     assert not faults

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from .._core.scheme import check_scheme
 from ..pruning.pruner import choose_pruner
+from ..torch._compat import tree_map_only
 from ..torch._state import named_tensors, widen, widen_all
 from ..torch.dense import check_model
 from .choice import choose

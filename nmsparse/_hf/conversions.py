@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..torch._state import State
 from .renaming import targets
+from .versions import TRANSFORMERS
+
+with TRANSFORMERS.guard():
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
 
 # These move whole matrices, so a pattern holds on both sides of them.
 _KEEP_PATTERNS = (

@@ -13,9 +13,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.core_model_loading import WeightConverter
-from transformers.quantizers import HfQuantizer, auto
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..packed import encodings
 from ..packed.encodings import Encoding
@@ -23,6 +20,12 @@ from ..torch.dense import count_owners, dense_weight, is_conv1d, is_dense, obsta
 from .layer_entries import LAYERS, build_layer
 from .renaming import Target, targets
 from .tensor_files import Files
+from .versions import TRANSFORMERS
+
+with TRANSFORMERS.guard():
+    from transformers.core_model_loading import WeightConverter
+    from transformers.quantizers import HfQuantizer, auto
+    from transformers.utils.quantization_config import QuantizationConfigMixin
 
 _NAMES_SHOWN = 6
 
@@ -55,6 +58,7 @@ class Loader(HfQuantizer):
         # By stored name: the model's key and the layer that will take it, or None if it is to be expanded.
         self._places: dict[str, tuple[str, nn.Module | None]] = {}
 
+    @TRANSFORMERS.guard()
     def update_weight_conversions(self, conversions: list[Any], model: Any) -> list[Any]:
         """The first moment at which the model and all its renamings are known."""
         found, owners = targets(model, conversions, self._files.entries), count_owners(model)
@@ -78,6 +82,7 @@ class Loader(HfQuantizer):
         )
         return [_Expanding.around(each, self._expand) for each in conversions]
 
+    @TRANSFORMERS.guard()
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         for name, (key, layer) in self._places.items():
             loaded = model.get_parameter_or_buffer(key)

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers.initialization import meta_device_safe_creation_ops
 
 from .._core import arrays
 from .._core.name_filter import OUTPUT_HEAD, NameFilter
 from ..torch._state import State, named_tensors, override_tensors
 from .conversions import find_conversions
 from .models import is_causal
+from .versions import TRANSFORMERS
+
+with TRANSFORMERS.guard():
+    from transformers.initialization import meta_device_safe_creation_ops
 
 _LOCAL_AND_SAFE = {"local_files_only": True, "trust_remote_code": False}
 # For a configuration that names no class.
@@ -58,6 +61,7 @@ class MetaModel:
             raise ValueError(f"{self._folder} has no tokenizer files; copy them in from the original model")
         return tokenizer
 
+    @TRANSFORMERS.guard()
     def require_whole(self) -> None:
         """An encoder may do without its pooler, which no block depends on."""
         optional, roles = self.model._keys_to_ignore_on_load_missing or (), NameFilter(self._expected, (), ())

@@ -5,12 +5,16 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+
+from .versions import TRANSFORMERS
+
+with TRANSFORMERS.guard():
+    from transformers.core_model_loading import (
+        WeightConverter,
+        WeightRenaming,
+        dot_natural_key,
+        rename_source_key,
+    )
 
 
 class Target(NamedTuple):

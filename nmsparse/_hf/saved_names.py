@@ -4,13 +4,13 @@ from collections.abc import Collection
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    revert_weight_conversion,
-)
 
 from .renaming import Target, targets
+from .versions import TRANSFORMERS
+
+with TRANSFORMERS.guard():
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 
 def original_names(model: nn.Module, keys: Collection[str]) -> dict[str, str]:

@@ -18,12 +18,12 @@ from transformers import PreTrainedModel
 
 from ..packed import encodings
 from ..packed.encodings import Encoding
+from ..torch._compat import WRAPPED_CHILDREN
 from ..torch.dense import dense_weight, is_conv1d, is_dense
 from ..torch.layer import StructuredLinear
 from .layer_entries import LAYERS, describe_layer, layer_class
 from .saved_names import opens_under_own_names, original_names
-
-_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # A state dict's keys leave these out.
+from .versions import TRANSFORMERS
 
 
 def register() -> None:
@@ -34,7 +34,7 @@ def register() -> None:
     @functools.wraps(save)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         has_layers = any(isinstance(module, StructuredLinear) for module in self.modules())
-        if not has_layers or getattr(self, "_hf_peft_config_loaded", False):  # That saves only the adapter.
+        if not has_layers or _saves_only_adapters(self):
             with _described(self.config, None):
                 return save(self, *args, **kwargs)
         call = inspect.signature(save).bind(self, *args, **kwargs)
@@ -43,6 +43,11 @@ def register() -> None:
 
     save_pretrained.knows_nmsparse = True  # type: ignore[attr-defined]
     PreTrainedModel.save_pretrained = save_pretrained
+
+
+@TRANSFORMERS.guard()
+def _saves_only_adapters(model: Any) -> bool:
+    return model._hf_peft_config_loaded
 
 
 def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
@@ -91,7 +96,7 @@ def _swapped_layers(model: nn.Module, places: Mapping[str, nn.Module]) -> dict[s
     """Our layers that stand where the model's class puts a dense one, by their names in the state dict."""
     layers, strays = {}, []
     for name, module in model.named_modules():
-        path = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        path = ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
         if not isinstance(module, StructuredLinear):
             continue
         if path not in places:

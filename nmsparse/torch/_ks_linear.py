@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ..kronecker import factorize, monarch_patterns
 from ..kronecker.patterns import check_chain, matrix_shape
+from ._compat import is_autocast_on, listed_parameters
 from ._guide import Guide, follow_checkpoint
 from ._mask import Mask
-from ._ops.autograd import autocast, is_autocast_on
+from ._ops.autograd import autocast
 from ._ops.ks import ks_matmul
-from .dense import dense_weight, reset_bias, take_over
+from .dense import dense_weight, materialize, reset_bias
 from .layer import StructuredLinear
 
 
@@ -71,7 +72,9 @@ class KSLinear(StructuredLinear):
         self._choose_masks()
 
     def forward(self, x: Tensor) -> Tensor:
-        factors = self._factors() if self.masks is None else self._masked(self._factors())
+        factors = listed_parameters(self, "factors", len(self.patterns))
+        if self.masks is not None:
+            factors = self._masked(factors)
         if is_autocast_on():
             x, *factors = autocast(x, *factors)
         y = ks_matmul(x, factors)
@@ -90,14 +93,6 @@ class KSLinear(StructuredLinear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, patterns={list(self.patterns)}"
 
-    def _factors(self) -> Sequence[Tensor]:
-        """``list(self.factors)``, which itself takes as long as a small product."""
-        factors = self._modules["factors"]._parameters
-        # A parametrised or pruned factor leaves that table, or moves to its end under another name.
-        if len(factors) == len(self.patterns) and "".join(factors).isdigit():
-            return [*factors.values()]
-        return list(self.factors)
-
     def _masked(self, factors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.masks is None:
             return factors
@@ -105,7 +100,7 @@ class KSLinear(StructuredLinear):
 
     def _weights(self) -> Sequence[Tensor]:
         guides = [self.guide.weight] if self.guide is not None and self.guide.is_active else []
-        return [*self._factors(), *guides]
+        return [*self.factors, *guides]
 
     def _matrix(self, *weights: Tensor) -> Tensor:
         factors, guides = self._masked(weights[: len(self.patterns)]), weights[len(self.patterns) :]
@@ -125,7 +120,7 @@ class KSLinear(StructuredLinear):
                 f"{self.in_features}→{self.out_features}"
             )
         factors = self.factors if weight.is_meta else factorize(weight, self.patterns).factors
-        take_over(self, dense, {f"factors.{i}": w for i, w in enumerate(factors)})
+        materialize(self, dense, {f"factors.{i}": w for i, w in enumerate(factors)})
         self._choose_masks()
         return self
 

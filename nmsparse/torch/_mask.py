@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_integer, check_pattern
 from ..masks import is_transposable, transposable_mask
-from ._sharded import assign, whole
+from ._sharded import assign, gather
 
 
 class Descent(NamedTuple):
@@ -65,7 +65,7 @@ class Mask(nn.Module):
         self.age = torch.zeros_like(self.age)
         if weight.is_meta:
             return
-        entries = whole(weight)
+        entries = gather(weight)
         solve = lossless_mask if self.refresh_every is None else transposable_mask
         _blocks_last(self.keep).copy_(solve(_blocks_last(entries), self.n, self.m))
         if self.refresh_every is None:
@@ -101,7 +101,7 @@ class Mask(nn.Module):
     @torch.no_grad()
     def _narrow(self, weight: Tensor, n: int) -> None:
         """Keep the best n of every m among those that are kept now."""
-        entries, keep = self(whole(weight)), _blocks_last(self.keep)
+        entries, keep = self(gather(weight)), _blocks_last(self.keep)
         # A mask that was taken from a pruned weight with spare zeros may hold no full one.
         is_full = int(keep.sum()) * self.m == keep.numel() * self.n
         keep &= transposable_mask(_blocks_last(entries), n, self.m, within=keep if is_full else None)

@@ -14,12 +14,13 @@ from ..masks import nm_mask
 from ..packed import NMMatrix, pack
 from ..packed.encodings import encoding_for
 from ..packed.layout import check_layout
+from ._compat import is_autocast_on
 from ._mask import lossless_mask
-from ._ops.autograd import autocast, is_autocast_on, refuse_forward_mode
+from ._ops.autograd import autocast, refuse_forward_mode
 from ._ops.packed import kept_positions, nm_matmul, nm_unpack
-from ._sharded import agreed, assign
+from ._sharded import assign, broadcast
 from ._sparse_linear import TransposableSparseLinear
-from .dense import dense_weight, reset_bias, take_over
+from .dense import dense_weight, materialize, reset_bias
 from .layer import StructuredLinear
 
 
@@ -111,7 +112,7 @@ class PackedLinear(StructuredLinear):
         layer = TransposableSparseLinear(
             *sizes, "meta", self.values.dtype, n=self.n, m=self.m, refresh_every=refresh_every
         )
-        take_over(layer, self, {"unmasked": self.to_dense()})
+        materialize(layer, self, {"unmasked": self.to_dense()})
         layer.mask.keep.copy_(kept_positions(self.bitmap, self.in_features))
         layer.mask.age.zero_()
         return layer
@@ -120,7 +121,7 @@ class PackedLinear(StructuredLinear):
         reset_bias(self.bias, self.in_features)
         if not self.values.is_meta:
             weight = self.bitmap.new_empty(self.out_features, self.in_features, dtype=self.values.dtype)
-            weight = agreed(nn.init.kaiming_uniform_(weight, a=math.sqrt(5)), self.values)
+            weight = broadcast(nn.init.kaiming_uniform_(weight, a=math.sqrt(5)), self.values)
             self._store(weight, self._choose(weight))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -148,7 +149,7 @@ class PackedLinear(StructuredLinear):
         layer = cls(
             weight.shape[1], weight.shape[0], source.bias is not None, "meta", weight.dtype, **pattern
         )
-        take_over(layer, source, {"values": weight.new_zeros(())})
+        materialize(layer, source, {"values": weight.new_zeros(())})
         return layer
 
     def _choose(self, weight: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gather(tensor: Tensor) -> Tensor:
     """All of a tensor. If it is sharded, every rank must call this."""
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
 
@@ -28,7 +28,7 @@ def assign(parameter: Tensor, value: Tensor) -> None:
     parameter.to_local().copy_(shard)
 
 
-def agreed(value: Tensor, parameter: Tensor) -> Tensor:
+def broadcast(value: Tensor, parameter: Tensor) -> Tensor:
     """The ``value`` of the first of the ranks that share ``parameter``."""
     if not is_sharded(parameter):
         return value

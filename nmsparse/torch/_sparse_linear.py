@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ._compat import is_traced
 from ._mask import Mask
 from ._ops import tensor_cores
-from ._ops.autograd import autocast, is_traced, refuse_forward_mode
-from .dense import dense_weight, reset_bias, take_over
+from ._ops.autograd import autocast, refuse_forward_mode
+from .dense import dense_weight, materialize, reset_bias
 from .layer import StructuredLinear
 
 
@@ -67,7 +68,7 @@ class TransposableSparseLinear(StructuredLinear):
         weight = dense_weight(dense)
         out_features, in_features = weight.shape
         layer = cls(in_features, out_features, dense.bias is not None, "meta", weight.dtype, **options)
-        take_over(layer, dense, {"unmasked": weight})
+        materialize(layer, dense, {"unmasked": weight})
         layer.mask.choose(layer.unmasked)
         return layer
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .._core import arrays
+from ._compat import table_with
 
 State = dict[str, torch.Tensor]
 """Tensors by their names in the whole model."""
@@ -61,8 +62,7 @@ def override_tensors(model: nn.Module, tensors: State) -> Iterator[None]:
     try:
         for name, tensor in tensors.items():
             parent, _, leaf = name.rpartition(".")
-            owner = model.get_submodule(parent)
-            slots = owner._parameters if leaf in owner._parameters else owner._buffers
+            slots = table_with(model.get_submodule(parent), leaf)
             originals.append((slots, leaf, slots[leaf]))
             slots[leaf] = tensor
         yield

@@ -16,7 +16,7 @@ from .layer import StructuredLinear
 
 class _Swap(NamedTuple):
     names: list[str]  # more than one if the model uses the layer in several places
-    shell: nn.Module  # the original layer without its weight and bias
+    original: nn.Module  # the original layer without its weight and bias
     dense_parameters: int
     layer: nn.Module
 
@@ -37,7 +37,7 @@ class SwapReport:
 
     def __str__(self) -> str:
         lines = [
-            f"{', '.join(swap.names)}: {type(swap.shell).__name__} → {type(swap.layer).__name__}, "
+            f"{', '.join(swap.names)}: {type(swap.original).__name__} → {type(swap.layer).__name__}, "
             f"{swap.dense_parameters:,} → {_count_parameters(swap.layer):,} parameters"
             for swap in self._swaps
         ]
@@ -47,9 +47,9 @@ class SwapReport:
         """Put layers of the original classes back, with the present weights, for use without nmsparse."""
         present = [self._model.get_submodule(swap.names[0]) for swap in self._swaps]
         restored = [
-            (swap.names, _refilled(swap, layer))
+            (swap.names, _restored(swap, layer))
             for swap, layer in zip(self._swaps, present, strict=True)
-            if layer is swap.layer or type(layer) is not type(swap.shell)
+            if layer is swap.layer or type(layer) is not type(swap.original)
         ]
         for names, dense in restored:
             _install(self._model, names, dense)
@@ -125,7 +125,7 @@ def _converted(dense: nn.Module, names: list[str], convert: Callable[[nn.Module]
 
 
 @torch.no_grad()
-def _refilled(swap: _Swap, layer: nn.Module) -> nn.Module:
+def _restored(swap: _Swap, layer: nn.Module) -> nn.Module:
     """The original layer with the weights of the one that is now in its place."""
     if layer is not swap.layer and not isinstance(layer, StructuredLinear):
         raise ValueError(
@@ -133,10 +133,10 @@ def _refilled(swap: _Swap, layer: nn.Module) -> nn.Module:
             "would drop; merge or unload adapters first"
         )
     matrix = layer.to_dense() if isinstance(layer, StructuredLinear) else layer.weight.clone()
-    stored = (matrix.T if is_conv1d(swap.shell) else matrix).contiguous()
+    stored = (matrix.T if is_conv1d(swap.original) else matrix).contiguous()
     weight = nn.Parameter(stored, has_trainable_weight(layer))
     bias = None if layer.bias is None else nn.Parameter(layer.bias.clone(), layer.bias.requires_grad)
-    return _with_parameters(swap.shell, weight, bias).train(layer.training)
+    return _with_parameters(swap.original, weight, bias).train(layer.training)
 
 
 def _with_parameters(dense: nn.Module, weight: nn.Parameter | None, bias: nn.Parameter | None) -> nn.Module:

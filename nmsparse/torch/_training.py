@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._core.checks import check_integer
+from ._compat import relist_parameters
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
 from ._mask import Descent
@@ -119,19 +120,8 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
         return False
     for wrapper in model.modules():
         if isinstance(wrapper, DistributedDataParallel):
-            _renew(wrapper)
+            relist_parameters(wrapper)
     return True
-
-
-def _renew(wrapper: DistributedDataParallel) -> None:
-    """DDP lists its parameters when it is built or unpickled, and then waits for a gradient from each."""
-    if wrapper.static_graph or wrapper.process_group != torch.distributed.group.WORLD:
-        return  # These do not survive pickling, so the caller must wrap the model anew.
-    wrapper._remove_autograd_hooks()
-    wrapper.__setstate__(wrapper.__getstate__())
-    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
-    for hook, state in hooks:
-        wrapper.register_comm_hook(state, hook)
 
 
 def _check_count(name: str, value: Any) -> int:

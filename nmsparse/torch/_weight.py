@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+
+from ._compat import (
+    DisableTorchFunctionSubclass,
+    is_alias_of,
+    make_wrapper_subclass,
+    schema_of,
+    tree_map,
+    tree_map_only,
+    version_of,
+)
 
 WRITE_ERROR = (
     "the .weight of an nmsparse layer is computed from its parameters, so a change to it would be lost; "
@@ -37,13 +46,13 @@ class ReadOnly(Tensor):
 
         def unwrap(tensor: ReadOnly) -> Tensor:
             plain = tensor.plain()
-            sources.append((plain, plain._version))
+            sources.append((plain, version_of(plain)))
             return plain
 
         def protect(result: Any) -> Any:
             if isinstance(result, np.ndarray) and result.base is not None:
                 result.flags.writeable = False
-            elif type(result) is Tensor and any(torch._C._is_alias_of(result, t) for t, _ in sources):
+            elif type(result) is Tensor and any(is_alias_of(result, t) for t, _ in sources):
                 view = result.as_subclass(ReadOnly)
                 view._plain = result
                 return view
@@ -51,7 +60,7 @@ class ReadOnly(Tensor):
 
         args, kwargs = tree_map_only(ReadOnly, unwrap, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        if any(tensor._version != version for tensor, version in sources):
+        if any(version_of(tensor) != version for tensor, version in sources):
             raise RuntimeError(WRITE_ERROR)
         return tree_map(protect, result)
 
@@ -61,7 +70,7 @@ class LazyWeight(ReadOnly):
 
     @staticmethod
     def __new__(cls, shape: tuple[int, int], matrix: Callable[..., Tensor], weights: Sequence[Tensor]) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=weights[0].dtype, device=weights[0].device)
+        self = make_wrapper_subclass(cls, shape, dtype=weights[0].dtype, device=weights[0].device)
         vars(self).update(_matrix=matrix, _weights=weights, _plain=None)
         return self
 
@@ -75,7 +84,7 @@ class LazyWeight(ReadOnly):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DESCRIPTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         if getattr(func, "__name__", None) in _SETTINGS:
             raise RuntimeError(WRITE_ERROR)
@@ -84,7 +93,7 @@ class LazyWeight(ReadOnly):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Serve C++ code, which passes by ``__torch_function__``."""
-        first = func._schema.arguments[0].alias_info
+        first = schema_of(func).arguments[0].alias_info
         if first and first.is_write and isinstance(args[0], cls):
             raise RuntimeError(WRITE_ERROR)
         args, kwargs = tree_map_only(cls, lambda w: w._matrix(*w._weights).detach(), (args, kwargs or {}))

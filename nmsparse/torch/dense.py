@@ -6,6 +6,8 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
+from ._compat import has_hooks
+
 
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
@@ -45,7 +47,7 @@ def obstacle(dense: nn.Module, owners: Counter[nn.Parameter]) -> str | None:
         return f"this {type(dense).__name__} has a forward of its own"
     if type(dense.weight) is not nn.Parameter:
         return "its weight is lazy, quantised, sharded or parametrised"
-    if dense._forward_hooks or dense._forward_pre_hooks or dense._backward_hooks or dense._backward_pre_hooks:
+    if has_hooks(dense):
         return "it has hooks"
     if any(owners[parameter] > 1 for parameter in dense.parameters()):
         return "it shares a parameter with another layer"
@@ -57,7 +59,7 @@ def reset_bias(bias: Tensor | None, in_features: int) -> None:
         nn.init.uniform_(bias, -1 / math.sqrt(in_features), 1 / math.sqrt(in_features))
 
 
-def take_over(layer: nn.Module, source: nn.Module, weights: dict[str, Tensor]) -> None:
+def materialize(layer: nn.Module, source: nn.Module, weights: dict[str, Tensor]) -> None:
     """Give a layer from the meta device these weights, and the bias and the modes of ``source``."""
     layer.to_empty(device=next(source.parameters()).device).train(source.training)
     with torch.no_grad():

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._compat import is_traced
 from ._mask import Mask
-from ._ops.autograd import is_traced
 from ._pretrained import prepare_saving
 from ._reminder import watch
 from ._sharded import is_sharded

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
 from ..torch import KSLinear, advance
+from ..torch._compat import FSDP1_CHILD
 
 
 class AdvanceCallback(TrainerCallback):
@@ -66,7 +67,7 @@ class AdvanceCallback(TrainerCallback):
 
 
 def _check_engine(args: Any, model: nn.Module) -> None:
-    is_flat = any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules())
+    is_flat = any(hasattr(module, FSDP1_CHILD) for module in model.modules())
     if is_flat or getattr(args, "deepspeed_plugin", None) is not None:
         raise ValueError(
             f"{'FSDP1' if is_flat else 'DeepSpeed'} keeps the weights in flat buffers, where a warm start "

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
-from peft.tuners import lora
-from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .._core.checks import MAX_M
+from .._hf.adapters import LoraLinear, check_adapters_to_merge, is_of_a_saved_adapter, register_layers
 from ..torch import KSLinear, PackedLinear, TransposableSparseLinear
 from ..torch.dense import dense_weight, is_conv1d
 from ..torch.layer import StructuredLinear
@@ -37,17 +36,9 @@ def register(config: Any) -> None:
         )
     if config.init_lora_weights == _MARK:
         config.__class__, config.init_lora_weights, config.has_masked_layers = MaskingConfig, True, True
-    elif not _is_of_a_saved_adapter(config):
+    elif not is_of_a_saved_adapter(config):
         config.__class__ = MaskingConfig
-    taken = config._custom_modules or {}
-    config._register_custom_module(
-        {cls: _adapt for cls in (StructuredLinear, nn.Linear, Conv1D) if cls not in taken}
-    )
-
-
-def _is_of_a_saved_adapter(config: LoraConfig) -> bool:
-    was_read = hasattr(config, "_peft_version_missing")  # Only from_pretrained sets it.
-    return was_read and (config.inference_mode or config.base_model_name_or_path is not None)
+    register_layers(config, (StructuredLinear, nn.Linear, Conv1D), _adapt)
 
 
 def _adapt(base: nn.Module, adapter_name: str, *, parameter_name: str | None = None, **options: Any) -> Any:
@@ -74,7 +65,7 @@ def _is_pruned(dense: nn.Module) -> bool:
     return bool((kept <= columns - max(1, columns // MAX_M)).all() and kept.float().mean() * MAX_M >= columns)
 
 
-class _LoraLinear(lora.Linear):
+class _LoraLinear(LoraLinear):
     def __init__(self, base: nn.Module, adapter_name: str, **options: Any) -> None:
         super().__init__(base, adapter_name, **options)
         self.fan_in_fan_out = is_conv1d(base)

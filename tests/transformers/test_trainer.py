@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import nmsparse.torch as nmt
 from nmsparse.transformers import AdvanceCallback
+from tests.hf.test_pretrained import kinds, load, make_mixed, take_step
 from tests.tiny_models import make_model
 from tests.torch.ranks import run_on_two_ranks
-from tests.transformers.test_pretrained import kinds, load, make_mixed, take_step
 
 RAMP_STEPS, STEPS = 3, 5
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(64 * 3).remainder(61).view(24, 8)]

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...torch._compat import tree_leaves, tree_map_only
 from ...torch._state import State, override_tensors, replaced
 from ..memory import return_freed_memory
 from ..trace.matmuls import MatmulFinder

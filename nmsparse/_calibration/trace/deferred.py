@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ...torch._compat import make_wrapper_subclass, tree_map_only
 from ...torch._state import widen
 
 _SLICE_VALUES = 1 << 22
@@ -25,7 +25,7 @@ class Deferred(torch.Tensor):
     def __new__(
         cls, read: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device
     ) -> "Deferred":
-        deferred = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=torch.float32, device=device)
+        deferred = make_wrapper_subclass(cls, like.shape, dtype=torch.float32, device=device)
         deferred.read = cache(read)
         return deferred
 

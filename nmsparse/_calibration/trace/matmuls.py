@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...torch._compat import storage_id
 from ...torch._state import State
 from .weights import Piece, Weight
 
@@ -95,7 +96,7 @@ class MatmulFinder:
 
 def storage_of(tensor: torch.Tensor) -> int:
     """What a tensor has in common with its views, and with no other that is alive."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
 def _patches(

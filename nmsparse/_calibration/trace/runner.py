@@ -10,6 +10,7 @@ from torch import nn
 
 from ..._core.arrays import cuda_problem
 from ..._hf.models import is_causal
+from ...torch._compat import version_of
 from ...torch._state import State, named_tensors, override_tensors, widen, widen_all
 from ..memory import return_freed_memory
 from .deferred import Deferred
@@ -108,11 +109,11 @@ class Runner:
     def block_by_block(self, stand_in: StandIn | None = None) -> Iterator[None]:
         """Without `stand_in`, each block is loaded for its call alone."""
         stored = {name: tensor for name, tensor in self.in_blocks.items() if tensor.is_meta}
-        versions = {name: tensor._version for name, tensor in stored.items()}
+        versions = {name: version_of(tensor) for name, tensor in stored.items()}
         run = stand_in or self.run_block
         with override_forward({block: partial(run, name) for name, block in self.blocks.items()}):
             yield
-        if changed := [name for name, tensor in stored.items() if tensor._version != versions[name]]:
+        if changed := [name for name, tensor in stored.items() if version_of(tensor) != versions[name]]:
             raise self.refusal(f"rewrites {changed[0]} as it runs")
 
     def run_block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

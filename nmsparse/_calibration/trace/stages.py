@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from ...torch._compat import TorchDispatchMode, schema_of, tree_leaves, unsafe_view
 from .matmuls import MatmulFinder, storage_of
 from .weights import Piece, Weight
 
@@ -44,7 +43,7 @@ class _Sum:
 
     def follow(self, func: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
         uses = _touches(args, self.value)
-        if not uses or func.is_view or func is _aten._unsafe_view.default:
+        if not uses or func.is_view or func is unsafe_view.default:
             return
         is_plain = func is _aten.clone.default or (func in _ADDITIONS and not kwargs)  # no `alpha`
         self.is_open = is_plain and len(uses) == 1 and all(map(self._is_laid_out_alike, (*uses, result)))
@@ -73,7 +72,7 @@ class Trace(TorchDispatchMode):
             self._additions[piece] = total.additions
             if not total.is_open:
                 del self._sums[piece]
-        if func._schema.is_mutable and self._last_input and _touches(args[0], self._last_input[0]):
+        if schema_of(func).is_mutable and self._last_input and _touches(args[0], self._last_input[0]):
             self._last_input = None
         for piece, x, _, is_whole_result in self._finder.find(func, args):
             identity = x.data_ptr(), x.shape, x.stride()

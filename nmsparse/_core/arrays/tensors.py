@@ -2,6 +2,7 @@
 
 DLPack costs several times as much, and hands out a null pointer for a tensor that has no memory of its own.
 ``Tensor.numpy`` would forbid the storage ever to be resized, which FSDP needs.
+The private names here, which PyTorch 2.13 has, only save time: without them the public route is taken.
 """
 
 import functools
@@ -73,10 +74,12 @@ def empty_bfloat16_on_host(layout: Layout) -> Array | None:
 
     For a large one, NumPy's huge pages count more. Under a transform, a new tensor would have no memory.
     """
-    torch, recipe = sys.modules["torch"], _host_recipe(layout)
-    if recipe is None or torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+    torch, allocate = sys.modules["torch"], _host_allocator(layout)
+    try:
+        is_transformed = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+    except AttributeError:
         return None
-    return recipe()
+    return None if allocate is None or is_transformed else allocate()
 
 
 def empty_on_gpu(shape: tuple[int, ...], dtype: Any, device: int) -> Array:
@@ -95,7 +98,10 @@ def on_storage_of(owner: Array, array: Array) -> Array:
 
 def current_stream(device: int) -> int:
     """The handle of PyTorch's current stream, as its own compiled code gets it: with no ``Stream`` object."""
-    return sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+    try:
+        return sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+    except AttributeError:
+        return sys.modules["torch"].cuda.current_stream(device).cuda_stream
 
 
 @functools.lru_cache(KEPT_LAYOUTS)
@@ -112,7 +118,7 @@ def _layout(
 
 
 @functools.lru_cache(KEPT_LAYOUTS)
-def _host_recipe(layout: Layout) -> Callable[[], Array] | None:
+def _host_allocator(layout: Layout) -> Callable[[], Array] | None:
     if not 0 < layout.size * layout.itemsize < _HUGE_PAGES_FROM:
         return None
     torch = sys.modules["torch"]

@@ -7,20 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-is_autocast_on = torch._C._is_any_autocast_enabled
-
-
-def is_traced() -> bool:
-    """Whether something records or transforms the operations that run now."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or is_in_torch_dispatch_mode()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+from .._compat import is_traced
 
 
 def _needs_dispatcher(x: Tensor, others: Sequence[Tensor]) -> bool:

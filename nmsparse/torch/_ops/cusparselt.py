@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import cslt_sparse_mm
+
 MAX_PLANS = 64
 """For each thread and device."""
 
@@ -37,9 +39,9 @@ def library() -> Any:
 
 
 def multiply(compressed: Tensor, rows: int, x: Tensor) -> Tensor:
-    """x·Wᵀ for a contiguous x, and a W of so many rows that ``torch._cslt_compress`` has compressed."""
+    """x·Wᵀ for a contiguous x, and a W of so many rows that PyTorch has compressed."""
     if library() is None:
-        return torch._cslt_sparse_mm(compressed, x.T, transpose_result=True)
+        return cslt_sparse_mm(compressed, x.T, transpose_result=True)
     x = x.clone() if x.data_ptr() % _ALIGNMENT else x
     with torch.cuda.device_of(x):
         planners = vars(_per_thread)  # A handle serves one device, and is not safe across threads.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._compat import cslt_compress, version_of
 from . import cusparselt
 from .autograd import operator
 
@@ -47,7 +48,7 @@ def kept_compressed(layer: nn.Module, w: Tensor, sources: tuple[Tensor, ...], bo
     if not has_tensor_cores(w.device):
         return [None, None]
     _forget_at_every_step()
-    state = w.dtype, [(t.data_ptr(), None if t.is_inference() else t._version) for t in sources]
+    state = w.dtype, [(t.data_ptr(), None if t.is_inference() else version_of(t)) for t in sources]
     if layer not in _compressed or _compressed[layer][0] != state:
         _compressed[layer] = state, [_compress(w), None]
     pair = _compressed[layer][1]
@@ -67,7 +68,7 @@ def _forget_at_every_step() -> None:
 
 
 def _compress(w: Tensor) -> Tensor:
-    return torch._cslt_compress(_padded(w.detach(), SPARSE_MULTIPLE))
+    return cslt_compress(_padded(w.detach(), SPARSE_MULTIPLE))
 
 
 def _multiply(x: Tensor, w: Tensor, compressed: Tensor | None = None, turned: Tensor | None = None) -> Tensor:

@@ -105,8 +105,8 @@ def sparse_products(monkeypatch, any_size):
         return (packed @ dense).T.contiguous() if transpose_result else packed @ dense
 
     monkeypatch.setattr(cusparselt, "library", lambda: None)
-    monkeypatch.setattr(torch, "_cslt_compress", compress)
-    monkeypatch.setattr(torch, "_cslt_sparse_mm", multiply)
+    monkeypatch.setattr(tensor_cores, "cslt_compress", compress)
+    monkeypatch.setattr(cusparselt, "cslt_sparse_mm", multiply)
     monkeypatch.setattr(tensor_cores, "has_tensor_cores", lambda device: True)
     monkeypatch.setattr(tensor_cores, "is_eligible", lambda x: x.dtype == torch.bfloat16)
     return calls
@@ -203,7 +203,7 @@ def test_a_write_through_data_shows_in_the_next_product():
 @pytest.mark.usefixtures("sparse_products")
 def test_on_request_the_weight_is_compressed_once_for_each_update(monkeypatch):
     compressions = []
-    monkeypatch.setattr(torch, "_cslt_compress", lambda w: compressions.append(1) or w.clone())
+    monkeypatch.setattr(tensor_cores, "cslt_compress", lambda w: compressions.append(1) or w.clone())
     layer = nmt.TransposableSparseLinear(16, 32, dtype=torch.bfloat16, refresh_every=1)
     layer.keep_compressed = True
     optimizer, other = torch.optim.Adam(layer.parameters(), 0.1, fused=True), torch.randn(32, 16)

@@ -1,0 +1,100 @@
+"""All use of PyTorch's private names, but for the tables that our own layers inherit from ``nn.Module``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+
+from .._core.private_api import PrivateAPI
+
+TORCH = PrivateAPI("torch", "2.13")
+
+tree_leaves = TORCH.find("torch.utils._pytree:tree_leaves")
+tree_map = TORCH.find("torch.utils._pytree:tree_map")
+tree_map_only = TORCH.find("torch.utils._pytree:tree_map_only")
+TorchDispatchMode = TORCH.find("torch.utils._python_dispatch:TorchDispatchMode")
+DisableTorchFunctionSubclass = TORCH.find("torch._C:DisableTorchFunctionSubclass")
+make_wrapper_subclass = TORCH.find("torch:Tensor._make_wrapper_subclass")
+is_alias_of = TORCH.find("torch._C:_is_alias_of")
+is_autocast_on = TORCH.find("torch._C:_is_any_autocast_enabled")
+unsafe_view = TORCH.find("torch:ops.aten._unsafe_view")
+cslt_compress = TORCH.find("torch:_cslt_compress")
+cslt_sparse_mm = TORCH.find("torch:_cslt_sparse_mm")
+_is_in_dispatch_mode = TORCH.find("torch.utils._python_dispatch:is_in_torch_dispatch_mode")
+_is_in_transform = TORCH.find("torch._C:_are_functorch_transforms_active")
+_is_in_jit_trace = TORCH.find("torch._C:_is_tracing")
+
+FSDP1_CHILD = "_fsdp_wrapped_module"
+WRAPPED_CHILDREN = ("_checkpoint_wrapped_module", FSDP1_CHILD)
+"""Parts of a module's name that a state dict's keys leave out."""
+
+
+def is_traced() -> bool:
+    """Whether something records or transforms the operations that run now."""
+    try:  # The guard would take longer than a small product.
+        return (
+            torch.compiler.is_dynamo_compiling()
+            or _is_in_dispatch_mode()
+            or _is_in_transform()
+            or _is_in_jit_trace()
+            or forward_ad._current_level >= 0
+        )
+    except AttributeError as error:
+        raise RuntimeError(TORCH.advice(error)) from error
+
+
+def listed_parameters(owner: nn.Module, name: str, count: int) -> Sequence[Tensor]:
+    """``list()`` of the owner's ``ParameterList``, which itself takes as long as a small product."""
+    try:
+        table = owner._modules[name]._parameters
+    except AttributeError:
+        table = {}
+    # A parametrised or pruned entry leaves that table, or moves to its end under another name.
+    if len(table) == count and "".join(table).isdigit():
+        return [*table.values()]
+    return list(getattr(owner, name))
+
+
+@TORCH.guard()
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return tensor._version
+
+
+@TORCH.guard()
+def storage_id(tensor: Tensor) -> int:
+    """The same for all views of a tensor, on the meta device too."""
+    return tensor.untyped_storage()._cdata
+
+
+@TORCH.guard()
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+@TORCH.guard()
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+@TORCH.guard()
+def table_with(module: nn.Module, name: str) -> dict[str, Any]:
+    """The dict that holds this parameter or buffer. Unlike ``setattr``, it takes any tensor."""
+    return module._parameters if name in module._parameters else module._buffers
+
+
+@TORCH.guard()
+def relist_parameters(wrapper: DistributedDataParallel) -> None:
+    """DDP lists its parameters when it is built or unpickled, and then waits for a gradient from each."""
+    if wrapper.static_graph or wrapper.process_group != torch.distributed.group.WORLD:
+        return  # These do not survive pickling, so the caller must wrap the model anew.
+    hooks = wrapper._comm_hooks
+    wrapper._remove_autograd_hooks()
+    wrapper.__setstate__(wrapper.__getstate__())
+    wrapper._comm_hooks = []
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
