@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from pathlib import Path
 
 import pytest
@@ -31,6 +31,20 @@ ROWS = [
 ]
 ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row.split()}
 BESIDE = {("kronecker", "masks")}
+# The same for the folders of a part.
+INNER_ROWS = {
+    "checkpoint": "write read",
+    "_calibration": "fit data trace",
+    "_cpu": "masks packed ks runtime",
+    "_cuda": "masks packed ks runtime",
+}
+ONE_JOB = [
+    {"_cpu/masks", "_cuda/masks", "reference"},
+    {"_cpu/packed", "_cuda/packed", "_cpu/ks", "_cuda/ks"},
+    {"kronecker", "packed"},
+    {"cli", "checkpoint"},
+    {"torch/_ops", "reference"},
+]
 # The only parts that may import each library.
 USERS = {
     "torch": {"_core", "torch", "_hf", "_calibration", "transformers"},
@@ -46,7 +60,7 @@ USERS = {
 
 # The only places that may use each library's private names. The arrays' ones have public fallbacks.
 PRIVATE_USERS = {
-    "torch": ("torch/_compat.py", "_core/arrays/tensors.py"),
+    "torch": ("torch/_compat.py", "_core/arrays/pytorch.py"),
     "transformers": ("_hf/",),
     "peft": ("_hf/",),
 }
@@ -111,6 +125,30 @@ def test_imports_run_down(part):
             if part not in USERS.get(f"nmsparse.{other}" if library == "nmsparse" else library, {part}):
                 faults.append((path.name, dotted))
     assert not faults
+
+
+@pytest.mark.parametrize(("part", "order"), INNER_ROWS.items())
+def test_imports_run_down_within_a_part(part, order):
+    folders, faults = order.split(), []
+    for path in (path for path in FILES if part_of(path) == part and path.parent.name in folders):
+        above = tuple(f"nmsparse.{part}.{folder}." for folder in folders[: folders.index(path.parent.name)])
+        faults += [(path.name, dotted) for dotted, _ in imports_in(path) if dotted.startswith(above)]
+    assert not faults
+    assert {path.parent.name for path in (PACKAGE / part).glob("*/*.py")} == set(folders)
+
+
+def test_no_private_module_lies_loose_at_the_top_or_in_a_back_end():
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "jax.py"}
+    assert {path.name for path in PACKAGE.glob("_c[pu]*/*.py")} == {"__init__.py"}
+
+
+def test_modules_share_a_name_only_if_they_do_one_job():
+    """In each back end and the references, for each kind of matrix, or as a command and as its function."""
+    homes = defaultdict(set)
+    for path in (path for path in FILES if path.stem != "__init__"):
+        homes[path.stem.lstrip("_")].add(path.parent.relative_to(PACKAGE).as_posix())
+    shared = {name: folders for name, folders in homes.items() if len(folders) > 1}
+    assert not {name: folders for name, folders in shared.items() if not any(map(folders.issubset, ONE_JOB))}
 
 
 def test_the_references_need_only_numpy_and_scipy():

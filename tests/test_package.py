@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import nmsparse as nm
+from nmsparse._dispatch.backends import Backend
 
 ROOT = Path(__file__).parent.parent
 
@@ -96,9 +97,15 @@ def test_the_cuda_extras_bring_what_cupys_linear_algebra_loads(extra):
     assert {"nvrtc", "cublas", "cusolver", "cusparse", "nvjitlink"} <= set(parts)
 
 
-def test_the_back_ends_have_the_same_functions():
-    def interface(name):
-        backend = importlib.import_module(name)
-        return {each: list(inspect.signature(getattr(backend, each)).parameters) for each in backend.__all__}
+@pytest.mark.parametrize("name", ["nmsparse._cpu", "nmsparse._cuda"])
+def test_a_back_end_has_the_functions_of_the_interface(name):
+    def interface(owner):
+        functions = {
+            key: each for key, each in vars(owner).items() if inspect.isfunction(each) and key[0] != "_"
+        }
+        return {
+            key: [p for p in inspect.signature(each).parameters if p != "self"]
+            for key, each in functions.items()
+        }
 
-    assert interface("nmsparse._cpu") == interface("nmsparse._cuda")
+    assert interface(importlib.import_module(name)) == interface(Backend)

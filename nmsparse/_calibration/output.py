@@ -1,4 +1,4 @@
-"""Where the driver's results go. `in_place` puts them into the model, and a checkpoint's job into files."""
+"""Where the driver's results go. `in_memory` puts them into the model, and a checkpoint's job into files."""
 
 import abc
 from collections.abc import Collection, Mapping

@@ -53,10 +53,8 @@ def prune_model(
     on_step
         Called as ``on_step(phase, done, total)``.
     """
-    scheme, pruner = (
-        check_scheme(n, m, transposable),
-        choose_pruner(method, solver, "text", is_calibrated=True),
-    )
+    scheme = check_scheme(n, m, transposable)
+    pruner = choose_pruner(method, solver, "text", is_calibrated=True)
     options = Options(windows, window_length, self_calibration, check_steps(distill), device)
     if not isinstance(text, str) and not (text is None and self_calibration):
         advice = "pass self_calibration=True" if text is None else "join documents with newlines"
@@ -64,7 +62,7 @@ def prune_model(
     with needs_extra("llm", "prune_model"):
         from .choice import choose
         from .data.corpus import Corpus
-        from .in_place import InPlace
+        from .in_memory import InMemory
         from .pipeline import calibrate
         from .trace.runner import Runner, choose_device
         from .trace.weights import TextWeights
@@ -75,7 +73,7 @@ def prune_model(
     )
     corpus = Corpus(model, tokenizer, text, options)
     runner = Runner(model, choose_device(device))
-    output = InPlace(runner, errors, is_distilled=options.distill > 0)
+    output = InMemory(runner, errors, is_distilled=options.distill > 0)
     calibrate(runner, corpus, weights, pruner, output, on_step)
     output.finish()
     errors.warn_of_magnitude()

@@ -62,10 +62,8 @@ def prune_module(
     ['0.weight', '3.weight']
     """
     check_model(model)
-    scheme, pruner = (
-        check_scheme(n, m, transposable),
-        choose_pruner(method, solver, "batches", is_calibrated=True),
-    )
+    scheme = check_scheme(n, m, transposable)
+    pruner = choose_pruner(method, solver, "batches", is_calibrated=True)
     chosen_device, tensors, places = choose_device(device), named_tensors(model), find_places(model)
     if absent := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor) or tensor.is_meta]:
         raise ValueError(f"{absent[0]} has no values; load the model, and run a lazy one once")
@@ -84,21 +82,13 @@ def prune_module(
     with need.met(), evaluating(model, chosen_device):
         dense = widen_all(tensors, chosen_device)
         streams = [Stream(model, dense, run, len(held), chosen_device) for _ in range(2)]
-        calibrator = Calibrator(
-            weights, pruner, streams[0], streams[1], tensors.__getitem__, leaves_unreached=True
-        )
-        results = calibrator.run(
-            model, free_memory(chosen_device) // 2, weight_counter(on_step, len(weights))
-        )
+        calibrator = Calibrator(weights, pruner, streams, tensors.__getitem__, leaves_unreached=True)
+        on_weight = weight_counter(on_step, len(weights))
+        results = calibrator.run(model, free_memory(chosen_device) // 2, on_weight)
         if not results:
             raise ValueError("the batches reach none of the selected weights in a product or a convolution")
-        errors.leave_dense(
-            {
-                name: "no batch reached it in a product or a convolution"
-                for name in weights
-                if name not in results
-            }
-        )
+        unreached = "no batch reached it in a product or a convolution"
+        errors.leave_dense({name: unreached for name in weights if name not in results})
         for name, result in results.items():
             errors.record(name, result)
             tensors[name].copy_(result.pruned.to_dense())
@@ -113,10 +103,8 @@ def _hold(batches: Iterable[Any]) -> list[Any]:
             f"batches must be an iterable of batches, got {type(batches).__name__}; pass [batch] for one"
         )
     # A tokenizer's result is a mapping that PyTorch does not look into.
-    held = [
-        dict(each) if isinstance(each, Mapping) else each
-        for each in itertools.islice(batches, _MAX_BATCHES + 1)
-    ]
+    some = itertools.islice(batches, _MAX_BATCHES + 1)
+    held = [dict(each) if isinstance(each, Mapping) else each for each in some]
     if not 0 < len(held) <= _MAX_BATCHES:
         raise ValueError(
             f"batches must have from 1 to {_MAX_BATCHES:,} items, got {'more' if held else 'none'}"

@@ -10,23 +10,3 @@ from .masks.tsenor import tsenor_mask, tsenor_plan
 from .packed.nm_matmul import plan_nm_matmul
 from .packed.nm_weight_grad import plan_nm_weight_grad
 from .packed.packing import nm_check, nm_pack, nm_unpack
-
-__all__ = [
-    "apply_mask",
-    "exact_mask",
-    "greedy_mask",
-    "is_transposable",
-    "ks_matmul",
-    "ks_matmul_grad",
-    "nm_check",
-    "nm_mask",
-    "nm_pack",
-    "nm_unpack",
-    "plan_ks_matmul",
-    "plan_ks_matmul_grad",
-    "plan_nm_matmul",
-    "plan_nm_weight_grad",
-    "signed_mask",
-    "tsenor_mask",
-    "tsenor_plan",
-]

@@ -10,23 +10,3 @@ from .packed.bitmap import nm_check
 from .packed.nm_matmul import plan_nm_matmul, plan_nm_weight_grad
 from .packed.nm_pack import nm_pack
 from .packed.nm_unpack import nm_unpack
-
-__all__ = [
-    "apply_mask",
-    "exact_mask",
-    "greedy_mask",
-    "is_transposable",
-    "ks_matmul",
-    "ks_matmul_grad",
-    "nm_check",
-    "nm_mask",
-    "nm_pack",
-    "nm_unpack",
-    "plan_ks_matmul",
-    "plan_ks_matmul_grad",
-    "plan_nm_matmul",
-    "plan_nm_weight_grad",
-    "signed_mask",
-    "tsenor_mask",
-    "tsenor_plan",
-]

@@ -30,11 +30,9 @@ def check_checkpoint(
     """
     pattern = check_pattern(n, m)
     checkpoint = open_checkpoint(path, revision)
-    selection = sparse_tensors(checkpoint, pattern, transposable, include, exclude, convolutions)
-    return check_tensors(checkpoint, selection.chosen)
+    sparse = sparse_tensors(checkpoint, pattern, transposable, include, exclude, convolutions)
+    return check_tensors(checkpoint, sparse)
 
 
 def check_tensors(checkpoint: Checkpoint, sparse: dict[str, Sparsity]) -> dict[str, bool]:
-    return {
-        name: sparsity.holds_in(checkpoint.tensors[name].read_sparse()) for name, sparsity in sparse.items()
-    }
+    return {name: each.holds_in(checkpoint.tensors[name].read_sparse()) for name, each in sparse.items()}

@@ -40,13 +40,13 @@ def pack_checkpoint(
     checkpoint = open_checkpoint(source, revision)
     target = Destination(destination, checkpoint)
     checkpoint.require_packable()
-    selection = sparse_tensors(checkpoint, pattern, transposable, include, exclude, convolutions=False)
-    for name in choose_encodings(checkpoint, selection.chosen)[1]:  # packing checks the others
-        if not (sparsity := selection.chosen[name]).holds_in(checkpoint.tensors[name].read_sparse()):
+    sparse = sparse_tensors(checkpoint, pattern, transposable, include, exclude, convolutions=False)
+    for name in choose_encodings(checkpoint, sparse)[1]:  # packing checks the others
+        if not (sparsity := sparse[name]).holds_in(checkpoint.tensors[name].read_sparse()):
             raise ValueError(
                 f"{name!r} is not {sparsity.scheme}; prune it first, or leave it out with --exclude"
             )
-    return _convert(checkpoint, source, target, selection.chosen, force, on_step)
+    return _convert(checkpoint, source, target, sparse, force, on_step)
 
 
 def unpack_checkpoint(

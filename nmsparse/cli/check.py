@@ -5,7 +5,7 @@ import argparse
 from ..checkpoint.check import check_tensors
 from ..checkpoint.read.history import sparse_tensors
 from ..checkpoint.read.source import open_checkpoint
-from .options import add_pattern, add_selection, add_source, selection_in
+from .flags import add_pattern, add_selection, add_source
 from .terminal import say
 
 
@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     n, m = args.pattern
     checkpoint = open_checkpoint(args.path, args.revision)
-    sparse = sparse_tensors(checkpoint, (n, m), False if args.ordinary else None, **selection_in(args)).chosen
+    globs = args.include, args.exclude
+    sparse = sparse_tensors(checkpoint, (n, m), args.transposable, *globs, args.convolutions)
     broken = [name for name, is_sound in check_tensors(checkpoint, sparse).items() if not is_sound]
     for name in broken:
         say(f"not {n}:{m}  {name}")

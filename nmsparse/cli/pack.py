@@ -3,7 +3,7 @@
 import argparse
 
 from ..checkpoint import pack_checkpoint
-from .options import add_destination, add_pattern, add_selection, add_source, selection_in
+from .flags import add_destination, add_pattern, add_selection, add_source, keywords_for
 from .progress import progress_bars
 from .summary import show_conversion
 
@@ -17,15 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with progress_bars() as on_step:
-        report = pack_checkpoint(
-            args.source,
-            args.destination,
-            *(args.pattern or ()),
-            transposable=False if args.ordinary else None,
-            revision=args.revision,
-            force=args.force,
-            on_step=on_step,
-            **selection_in(args),
-        )
+        options = keywords_for(pack_checkpoint, args, on_step=on_step)
+        report = pack_checkpoint(args.source, args.destination, *(args.pattern or ()), **options)
     show_conversion(report, args.destination)
     return 0

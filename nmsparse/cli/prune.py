@@ -12,7 +12,7 @@ from ..checkpoint import prune_checkpoint
 from ..checkpoint.read.source import open_checkpoint
 from ..masks.solvers import SOLVERS
 from ..pruning.pruner import METHODS
-from .options import add_destination, add_pattern, add_selection, add_source, selection_in
+from .flags import add_destination, add_pattern, add_selection, add_source, keywords_for
 from .progress import progress_bars
 from .summary import show_plan, show_summary
 from .terminal import complain
@@ -35,27 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--calibration", type=Path, metavar="TEXT", help="keep each layer's output on this text")
     add("--self-calibration", action="store_true", help="the model writes its own text, or adds to TEXT")
-    add(
-        "--distill",
-        type=int,
-        default=0,
-        metavar="STEPS",
-        help="then train the kept weights toward the dense model",
-    )
-    add(
-        "--method",
-        choices=METHODS,
-        type=str.lower,
-        help="default: sparsegpt with calibration, else magnitude",
-    )
-    add(
-        "--windows",
-        type=int,
-        metavar="COUNT",
-        help="of calibration text (default: 128, more for wide models)",
-    )
+    add("--distill", type=int, default=0, metavar="STEPS", help="then train toward the dense model")
+    add("--method", choices=METHODS, type=str.lower, help="default: sparsegpt if calibrated, else magnitude")
+    add("--windows", type=int, metavar="COUNT", help="of text (default: 128, more for wide models)")
     add("--window-length", type=int, metavar="TOKENS", help="default: 256")
-    add("--eval", type=Path, metavar="TEXT", help="print the perplexity on this text before and after")
+    add("--eval", dest="evaluation", type=Path, metavar="TEXT", help="print its perplexity before and after")
     add("--text-field", metavar="NAME", help="the field or column of TEXT to read (default: text, or a chat)")
     add("--device", help="cpu, cuda or cuda:INDEX (default: the GPU if there is one)")
 
@@ -66,29 +50,8 @@ def run(args: argparse.Namespace) -> int:
             from . import plot
         plot.check_target(args.plot, open_checkpoint(args.source, args.revision))
     with _cluster(args.scheduler) as executor, progress_bars() as on_step:
-        report = prune_checkpoint(
-            args.source,
-            args.destination,
-            *args.pattern,
-            method=args.method,
-            solver=args.solver,
-            transposable=not args.ordinary,
-            packed=args.packed,
-            revision=args.revision,
-            calibration=args.calibration,
-            self_calibration=args.self_calibration,
-            distill=args.distill,
-            evaluation=args.eval,
-            text_field=args.text_field,
-            windows=args.windows,
-            window_length=args.window_length,
-            device=args.device,
-            force=args.force,
-            dry_run=args.dry_run,
-            executor=executor,
-            on_step=on_step,
-            **selection_in(args),
-        )
+        options = keywords_for(prune_checkpoint, args, executor=executor, on_step=on_step)
+        report = prune_checkpoint(args.source, args.destination, *args.pattern, **options)
     if args.dry_run:
         show_plan(report)
         if not report["pruned"]:

@@ -3,7 +3,7 @@
 import argparse
 
 from ..checkpoint import unpack_checkpoint
-from .options import add_destination, add_source
+from .flags import add_destination, add_source, keywords_for
 from .progress import progress_bars
 from .summary import show_conversion
 
@@ -15,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with progress_bars() as on_step:
-        report = unpack_checkpoint(
-            args.source, args.destination, revision=args.revision, force=args.force, on_step=on_step
-        )
+        options = keywords_for(unpack_checkpoint, args, on_step=on_step)
+        report = unpack_checkpoint(args.source, args.destination, **options)
     show_conversion(report, args.destination)
     return 0

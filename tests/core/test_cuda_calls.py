@@ -9,7 +9,7 @@ import torch
 
 from nmsparse._core import arrays
 from nmsparse._core.arrays import call as call_module
-from nmsparse._core.arrays import cuda, tensors
+from nmsparse._core.arrays import cuda, pytorch
 from nmsparse._cpu.runtime import threads
 from tests.core.test_arrays import OnDevice, W, as_jax
 
@@ -53,8 +53,8 @@ def driver(monkeypatch):
     vars(stubbed).update(vars(cupy), cuda=stubbed_cuda, from_dlpack=lambda value: cupy_array())
     monkeypatch.setattr(cuda, "import_cupy", lambda name: stubbed)
     monkeypatch.setattr(call_module, "common_device", lambda named: DEVICE)
-    monkeypatch.setattr(tensors, "current_stream", lambda device: PYTORCHS_STREAM)
-    monkeypatch.setattr(tensors, "_gpu", lambda device: "cpu")
+    monkeypatch.setattr(pytorch, "current_stream", lambda device: PYTORCHS_STREAM)
+    monkeypatch.setattr(pytorch, "_gpu", lambda device: "cpu")
     return state
 
 

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from nmsparse._core.arrays import call, devices, tensors
+from nmsparse._core.arrays import call, devices, pytorch
 from nmsparse._cuda.runtime import driver
 from tests.emulator import host_runtime
 
@@ -87,5 +87,5 @@ def _as_if_on_cuda(named):
 
 def _take_tensors_for_cuda(monkeypatch):
     monkeypatch.setattr(call, "common_device", _as_if_on_cuda)
-    monkeypatch.setattr(tensors, "current_stream", lambda device: STREAM.ptr)
-    monkeypatch.setattr(tensors, "_gpu", lambda device: "cpu")
+    monkeypatch.setattr(pytorch, "current_stream", lambda device: STREAM.ptr)
+    monkeypatch.setattr(pytorch, "_gpu", lambda device: "cpu")

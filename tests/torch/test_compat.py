@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nmsparse as nm
-from nmsparse._core.arrays import tensors
+from nmsparse._core.arrays import pytorch
 from nmsparse.torch import MonarchLinear, _compat
 
 NAMES_VERSIONS = f"has passed its tests: torch {_compat.TORCH.passed}"
@@ -46,4 +46,4 @@ def test_the_array_functions_take_the_public_route(monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=7))
     assert torch.equal(packed @ w, expected)
-    assert tensors.current_stream(0) == 7
+    assert pytorch.current_stream(0) == 7

@@ -53,9 +53,7 @@ def prune_blocks(
             Stream(runner.model, tensors, partial(replay.run, block), len(replay), runner.device)
             for tensors, replay in ((pruned, replays[0]), (dense, replays[-1]))
         ]
-        calibrator = Calibrator(
-            own, pruner, streams[0], streams[1], lambda name: runner.load(block, [name])[name]
-        )
+        calibrator = Calibrator(own, pruner, streams, lambda name: runner.load(block, [name])[name])
         results = calibrator.run(runner.model, allowance, on_weight) if own else {}
         for stream, replay in zip(streams, replays if left else (), strict=False):
             for number in range(len(replay)):

@@ -84,13 +84,10 @@ class _Trainer:
             for key, array in each.arrays().items()
             if array.requires_grad
         }
-        scales = (
-            self._teacher.get(name, weight).square().mean().sqrt() for name, weight in self._weights.items()
-        )
-        self._rates = [_RELATIVE_RATE * float(scale) for scale in scales]
-        self._optimizer = torch.optim.Adam(
-            [{"params": [w]} for w in self._weights.values()], betas=_BETAS, fused=True
-        )
+        likes = (self._teacher.get(name, weight) for name, weight in self._weights.items())
+        self._rates = [_RELATIVE_RATE * float(like.square().mean().sqrt()) for like in likes]
+        groups = [{"params": [weight]} for weight in self._weights.values()]
+        self._optimizer = torch.optim.Adam(groups, betas=_BETAS, fused=True)
         for weight in self._weights.values():
             weight.grad = torch.zeros_like(weight)  # an expert may get no token in a step
 

@@ -13,10 +13,11 @@ from ...pruning.pruner import Pruner
 from ...torch._state import narrow
 from ..memory import return_freed_memory
 from ..trace.matmuls import MatmulFinder
+from ..trace.outputs import agree, tensors_in
 from ..trace.stages import Stage
 from ..trace.weights import Piece, Weight
 from .gram import Moments
-from .streams import Allowance, Stream, agree, tensors_in
+from .streams import Allowance, Stream
 
 # An expert with fewer tokens than this for each of its inputs is pruned by magnitude.
 _FEWEST_TOKENS_PER_INPUT = 0.25
@@ -52,23 +53,22 @@ class _Progress:
 
 
 class Calibrator:
-    """Replaces `weights` in the stream `pruned` by pruned copies. `own(name)` gives one in its own dtype.
+    """Of two `streams`, the first gets pruned copies of the `weights`, and the second stays dense.
 
-    Only a method that moves weights runs the dense stream. What too few inputs reach is pruned by
-    magnitude, but with `leaves_unreached` a weight that none reaches stays dense and gets no result.
+    `own(name)` gives a weight in its own dtype. What too few inputs reach is pruned by magnitude, but with
+    `leaves_unreached` a weight that none reaches stays dense and gets no result.
     """
 
     def __init__(
         self,
         weights: Mapping[str, Weight],
         pruner: Pruner,
-        pruned: Stream,
-        dense: Stream,
+        streams: Sequence[Stream],
         own: Callable[[str], torch.Tensor],
         *,
         leaves_unreached: bool = False,
     ) -> None:
-        self._weights, self._pruner, self._dense, self._pruned = weights, pruner, dense, pruned
+        self._weights, self._pruner, (self._pruned, self._dense) = weights, pruner, streams
         self._own, self._leaves_unreached = own, leaves_unreached
         self._dtypes = {name: own(name).dtype for name in weights}
         self._progress: dict[str, _Progress] = {}
@@ -114,9 +114,8 @@ class Calibrator:
 
     def _stays_dense(self, name: str) -> bool:
         """An expert that got no tokens is still one of a mixture that is pruned."""
-        return self._leaves_unreached and not (
-            self._progress[name].is_reached or self._weights[name].expert_group
-        )
+        is_expert = bool(self._weights[name].expert_group)
+        return self._leaves_unreached and not (self._progress[name].is_reached or is_expert)
 
     def _finder(self, stream: Stream) -> MatmulFinder:
         unpruned = {name: weight for name, weight in self._weights.items() if name not in self._progress}
@@ -183,10 +182,10 @@ class Calibrator:
         try:
             if moments is None:
                 pruned = prune(pieces[0].read(self._dense.tensors[pieces[0].name]), None)
+            elif self._pruner.moves_weights:
+                pruned = moments.fit(prune)
             else:
-                pruned = (
-                    moments.fit(prune) if self._pruner.moves_weights else prune(moments.w, moments.gram())
-                )
+                pruned = prune(moments.w, moments.gram())
         except ValueError as cause:
             raise ValueError(f"while pruning {', '.join(p.name for p in pieces)}: {cause}") from cause
         lengths = [len(piece.view(self._dense.tensors[piece.name])) for piece in pieces]
@@ -199,9 +198,8 @@ class Calibrator:
         solved, whole = solved.map(lambda array: narrow(array, dtype).to(array.dtype)), progress.pruned
         piece.write(whole.weight, solved.weight)
         piece.write(whole.mask, solved.mask)
-        progress.pruned = replace(
-            solved if piece.inputs_axis else solved.T, weight=whole.weight, mask=whole.mask
-        )
+        laid_out = solved if piece.inputs_axis else solved.T
+        progress.pruned = replace(laid_out, weight=whole.weight, mask=whole.mask)
         self._pruned.replace({piece.name: progress.pruned.to_dense()})
 
     def _result(self, name: str) -> Result:
@@ -211,7 +209,6 @@ class Calibrator:
             lost, whole = (float(w.double().square().sum()) for w in (before - after, before))
         pruned = progress.pruned.map(lambda array: array.to(dtype) if array.is_floating_point() else array)
         if dtype == torch.float64 and not self._pruner.moves_weights:  # it has digits that `after` lacks
-            pruned = replace(
-                pruned, weight=self._own(name).detach().to(after.device).masked_fill(~pruned.mask, 0)
-            )
+            exact = self._own(name).detach().to(after.device)
+            pruned = replace(pruned, weight=exact.masked_fill(~pruned.mask, 0))
         return Result(pruned, lost / whole if whole else 0.0, ~progress.is_calibrated)

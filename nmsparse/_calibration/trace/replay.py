@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ...torch._state import override_tensors
-from ..fit.streams import agree
 from ..memory import is_out_of_memory
+from .outputs import agree
 from .runner import Refusal, Runner
 from .stages import Stop
 from .structure import Stack

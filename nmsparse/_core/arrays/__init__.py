@@ -18,35 +18,4 @@ from .dtypes import (
 )
 from .layouts import Layout, Routine, on_views, take_apart, view_at
 from .overlap import check_writable
-from .tensors import from_host
-
-__all__ = [
-    "BFLOAT16",
-    "COMPLEXES",
-    "FLOATS",
-    "HOST",
-    "INEXACT",
-    "INTEGERS",
-    "REALS",
-    "Array",
-    "Call",
-    "Layout",
-    "OnStream",
-    "Routine",
-    "accumulator",
-    "bfloat16",
-    "borrow",
-    "borrow_all",
-    "check_dtype",
-    "check_writable",
-    "cuda_problem",
-    "device_of",
-    "from_host",
-    "import_cupy",
-    "is_float",
-    "on_views",
-    "serving_torch",
-    "swap_axes",
-    "take_apart",
-    "view_at",
-]
+from .pytorch import from_host

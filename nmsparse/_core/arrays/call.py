@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import cuda, dlpack, tensors
+from . import cuda, dlpack, pytorch
 from .devices import CUPY, HOST, JAX, NUMPY, TORCH, common_device, framework_of
 from .dtypes import Array
 from .layouts import Layout, host_address, take_apart, view_at
@@ -80,7 +80,7 @@ class Call:
         layouts, addresses, self._owners = [], [], []
         for name, value in self._named.items():
             if framework_of(type(value)) is TORCH:
-                layout, address, owner = tensors.locate(name, value)
+                layout, address, owner = pytorch.locate(name, value)
             else:
                 layout, address, owner = take_apart(self._view(name, value))
             layouts.append(layout)
@@ -95,7 +95,7 @@ class Call:
     def allocate(self, layout: Layout) -> tuple[Any, int]:
         """Like :meth:`empty`, for a result that is written by its address and then handed to :meth:`give`."""
         if layout.dtype.kind == "V" and framework_of(type(self.like)) is TORCH:
-            tensor = tensors.empty_bfloat16_on_host(layout)
+            tensor = pytorch.empty_bfloat16_on_host(layout)
             if tensor is not None:
                 return tensor, tensor.data_ptr()
         array = np.empty(layout.shape, layout.dtype)
@@ -110,7 +110,7 @@ class Call:
             return result if framework_of(type(result)) is TORCH else self._give_to_torch(result)
         return self._give_to_jax(result) if framework is JAX else result
 
-    _give_to_torch = staticmethod(tensors.from_host)
+    _give_to_torch = staticmethod(pytorch.from_host)
 
     def _give_to_jax(self, result: Array) -> Array:
         import jax
@@ -122,7 +122,7 @@ class Call:
             return value
         framework = framework_of(type(value))
         if framework is TORCH:
-            return view_at(np, *tensors.locate(name, value))
+            return view_at(np, *pytorch.locate(name, value))
         return _as_numpy(name, value) if framework is NUMPY else dlpack.view_on_host(name, value)
 
 
@@ -138,7 +138,7 @@ class CudaCall(Call):
         self._frameworks = {framework_of(type(value)) for value in named.values() if value is not None}
 
     def __enter__(self) -> Self:
-        handle = tensors.current_stream(self.device) if TORCH in self._frameworks else None
+        handle = pytorch.current_stream(self.device) if TORCH in self._frameworks else None
         self._stream = cuda.OnStream(self.xp, self.device, handle, CUPY in self._frameworks)
         self._stream.__enter__()
         if handle is not None:
@@ -164,7 +164,7 @@ class CudaCall(Call):
 
     def allocate(self, layout: Layout) -> tuple[Any, int]:
         if framework_of(type(self.like)) is TORCH:
-            tensor = tensors.empty_on_gpu(layout.shape, layout.dtype, self.device)
+            tensor = pytorch.empty_on_gpu(layout.shape, layout.dtype, self.device)
             return tensor, tensor.data_ptr()
         array = self.empty(layout.shape, layout.dtype)
         return array, array.data.ptr
@@ -185,14 +185,14 @@ class CudaCall(Call):
         if value is None or (framework := framework_of(type(value))) is CUPY:
             return value
         if framework is TORCH:
-            return view_at(self.xp, *tensors.locate(name, value))
+            return view_at(self.xp, *pytorch.locate(name, value))
         return dlpack.view_on_gpu(self.xp, name, value)
 
 
 def _prepare_output(out: Array) -> None:
     framework = framework_of(type(out))
     if framework is TORCH:
-        tensors.prepare_output(out)
+        pytorch.prepare_output(out)
     elif framework is JAX or isinstance(out, list | tuple):
         raise TypeError(
             f"out must be a mutable array, got {type(out).__name__}; leave it out and use the result"

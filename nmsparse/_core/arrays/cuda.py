@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import tensors
+from . import pytorch
 from .dtypes import Array
 
 _INSTALL_CUPY = "pip install 'nmsparse[cuda13]' (or 'nmsparse[cuda12]' for a CUDA 12 driver)"
@@ -94,7 +94,7 @@ def _external_stream(cuda: ModuleType, device: int, handle: int) -> Any:
 
 def pytorch_memory(cupy: ModuleType, device: int, shape: tuple[int, ...], dtype: Any) -> Any:
     """A CuPy pointer to a new tensor, which stays at hand as ``pointer.mem.tensor``."""
-    tensor = tensors.empty_on_gpu(shape, dtype, device)
+    tensor = pytorch.empty_on_gpu(shape, dtype, device)
     memory = _tensor_memory(cupy)(tensor.data_ptr(), tensor.nbytes, None, device)
     memory.tensor = tensor
     return cupy.cuda.MemoryPointer(memory, 0)
@@ -131,4 +131,4 @@ def as_tensor(array: Array) -> Array:
     """A CuPy array as a tensor."""
     owner = getattr(array.data.mem, "tensor", None) if array.size else None
     # Over DLPack, PyTorch would not know its own memory, which record_stream and CUDA graphs rely on.
-    return sys.modules["torch"].from_dlpack(array) if owner is None else tensors.on_storage_of(owner, array)
+    return sys.modules["torch"].from_dlpack(array) if owner is None else pytorch.on_storage_of(owner, array)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from . import dlpack, tensors
+from . import dlpack, pytorch
 from .dtypes import Array
 
 HOST = -1
@@ -24,7 +24,7 @@ def _framework_of(kind: type) -> str:
     if issubclass(kind, np.ndarray | np.generic | list | tuple):
         return NUMPY
     if torch and issubclass(kind, torch.Tensor):
-        return STAND_IN if tensors.is_stand_in(kind) else TORCH
+        return STAND_IN if pytorch.is_stand_in(kind) else TORCH
     if cupy and issubclass(kind, cupy.ndarray):
         return CUPY
     return JAX if jax and issubclass(kind, (jax.Array, jax.core.Tracer)) else OTHER
@@ -40,9 +40,9 @@ def device_of(name: str, value: Array) -> int:
     if framework is NUMPY:
         return HOST
     if framework is TORCH:
-        return HOST if value.is_cpu else tensors.gpu_of(name, value)
+        return HOST if value.is_cpu else pytorch.gpu_of(name, value)
     if framework is STAND_IN:
-        raise tensors.no_plain_memory(name, f"is a {type(value).__name__}")
+        raise pytorch.no_plain_memory(name, f"is a {type(value).__name__}")
     if framework is CUPY:
         return value.data.device_id
     if framework is JAX:

@@ -9,7 +9,7 @@ from typing import Any
 from ..._core.checks import check_pattern
 from ..._core.scheme import Scheme
 from .files import read_json
-from .selection import CONVOLUTION, MATRIX, STACK, Selection, Sparsity, select, transposed_in
+from .selection import CONVOLUTION, MATRIX, STACK, Sparsity, select, transposed_in
 from .source import Checkpoint
 
 FORMAT = "nmsparse-report"
@@ -99,7 +99,7 @@ def sparse_tensors(
     include: Sequence[str],
     exclude: Sequence[str],
     convolutions: bool,
-) -> Selection:
+) -> dict[str, Sparsity]:
     """The tensors that should be sparse: those that the checkpoint lists, or else a new selection.
 
     `pattern` and `transposable` overrule what it says of them.
@@ -111,13 +111,7 @@ def sparse_tensors(
         listed = _listed(checkpoint, report, pattern)
         if listed:
             changes: dict[str, Any] = {} if transposable is None else {"transposable": transposable}
-            return Selection(
-                {
-                    name: each._replace(scheme=each.scheme._replace(**changes))
-                    for name, each in listed.items()
-                },
-                {},
-            )
+            return {name: s._replace(scheme=s.scheme._replace(**changes)) for name, s in listed.items()}
         if report:
             raise ValueError(f"{checkpoint.report} lists no pruned tensor")
     if pattern is None:
@@ -127,7 +121,7 @@ def sparse_tensors(
         transposable = not listed or any(sparsity.scheme.transposable for sparsity in listed.values())
     selection = select(checkpoint, Scheme(*pattern, transposable), include, exclude, convolutions)
     selection.require_tensors()
-    return selection
+    return selection.chosen
 
 
 def _own_report(checkpoint: Checkpoint) -> Report:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..._calibration.fit.layerwise import Result, shortfall
 from ..._calibration.trace.structure import block_of
-from ..._calibration.trace.weights import TextWeights
+from ..._calibration.trace.weights import TextWeights, Weight
 from ..._core.bundle import Pruned
 from ..._hf.conversions import Conversion
 from ..._hf.meta_model import MetaModel
@@ -26,9 +26,10 @@ class Match:
         scheme = next(iter(selection.chosen.values())).scheme
         self._found = TextWeights(model.model, scheme, convolutions=True)
         self.conversions: dict[str, list[Conversion]] = {block: [] for block in self._found.blocks}
+        self.weights: dict[str, Weight] = {}
         homes: dict[str, str] = {}
         # A shared weight is pruned under its first name.
-        for name, _ in self.model.model.named_parameters():
+        for name, _ in model.model.named_parameters():
             if conversion := self.model.conversions.get(name):
                 homes |= {stored: name for stored in conversion.stored_names if stored not in homes}
         obstacles = {
@@ -41,13 +42,9 @@ class Match:
         for home in dict.fromkeys(homes[name] for name in selection.chosen):
             block = str(block_of(home, self._found.blocks))
             self.conversions[block].append(self._conversion_of(home))
-        self.weights = {
-            name: self._found.weights[name]._replace(
-                scheme=selection.chosen[self.stored_names(name)[0]].scheme
-            )
-            for block in self.conversions
-            for name in self.names_in(block)
-        }
+            for name in self._conversion_of(home).made_names:
+                scheme = selection.chosen[self.stored_names(home)[0]].scheme
+                self.weights[name] = self._found.weights[name]._replace(scheme=scheme)
 
     def block_numbers(self) -> dict[str, int]:
         """Of the blocks that have chosen tensors."""
@@ -69,9 +66,9 @@ class Match:
             if any(result.by_magnitude.any() for result in own.values()):
                 marks = {name: r.by_magnitude for name, r in own.items()}
                 if conversion.converter:
+                    masks = {name: result.pruned.mask for name, result in own.items()}
                     marks = {
-                        name: marks[name].view(*r.pruned.mask.shape[:-1], 1).expand_as(r.pruned.mask)
-                        for name, r in own.items()
+                        name: marks[name].view(*m.shape[:-1], 1).expand_as(m) for name, m in masks.items()
                     }
                 (stored,) = conversion.unmake(self.model.model, self.model.shapes, [marks])
                 for name, marked in stored.items():
@@ -86,9 +83,8 @@ class Match:
             states = [{name: getattr(each, key) for name, each in own.items()} for key in ("weight", "mask")]
             weights, masks = conversion.unmake(self.model.model, self.model.shapes, states)
             for name in weights:
-                stored[name] = replace(own[conversion.target], weight=weights[name], mask=masks[name]).map(
-                    to_host
-                )
+                laid_out = replace(own[conversion.target], weight=weights[name], mask=masks[name])
+                stored[name] = laid_out.map(to_host)
         return stored
 
     def _conversion_of(self, name: str) -> Conversion:
@@ -100,22 +96,17 @@ class Match:
         conversion = self._conversion_of(home)
         if unfit := [name for name in conversion.made_names if name not in self._found.weights]:
             return self._found.why_unfit(unfit[0])
-        if (
-            not conversion.keeps_patterns
-            or len({self._source.tensors[name].dtype for name in conversion.stored_names}) > 1
-        ):
+        dtypes = {self._source.tensors[name].dtype for name in conversion.stored_names}
+        if not conversion.keeps_patterns or len(dtypes) > 1:
             return "rearranged by transformers on loading, so it cannot be calibrated"
         if any(name not in chosen for name in conversion.stored_names):
             return "fused by transformers with a tensor that is not selected"
         sparsity = chosen[conversion.stored_names[0]]
         for weight in (self._found.weights[name] for name in conversion.made_names):
             # The command's own idea of which way a tensor lies is what `check` and `pack` go by.
-            is_turned = conversion.turns or (
-                weight.inputs_axis != (0 if sparsity.transposed else 1) and len(weight.shape) == 2
-            )
-            if not sparsity.scheme.transposable and (
-                is_turned or (weight.is_convolution and not weight.inputs_axis)
-            ):
+            is_turned = weight.inputs_axis != (0 if sparsity.transposed else 1) and len(weight.shape) == 2
+            is_turned |= conversion.turns or (weight.is_convolution and not weight.inputs_axis)
+            if is_turned and not sparsity.scheme.transposable:
                 return "its axis of inputs cannot be told from the file"
             if obstacle := weight._replace(scheme=sparsity.scheme).obstacle():
                 return obstacle

@@ -38,10 +38,9 @@ def places_in(checkpoint: Checkpoint) -> dict[str, str] | None:
         built = _build(checkpoint)
     except (ModuleNotFoundError, ValueError):
         return None
-    places = {name: place for name, place in find_places(built.model).items() if name in built.conversions}
-    return {
-        stored: place for name, place in places.items() for stored in built.conversions[name].stored_names
-    }
+    places, conversions = find_places(built.model), built.conversions
+    found = [name for name in places if name in conversions]
+    return {stored: places[name] for name in found for stored in conversions[name].stored_names}
 
 
 def make_runner(built: "MetaModel", tensors: Mapping[str, Tensor], device: Any) -> "Runner":

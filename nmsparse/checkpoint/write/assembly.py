@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, as_completed, wait
+from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ..read.tensors import CONFIG_KEY, METADATA_KEY, Tensor
 from .destination import Destination
 from .magnitude import by_magnitude
 from .report import make_report
-from .writer import FileJob, Prune, write_file
+from .writer import FileJob, write_file, write_files
 
 
 class Assembly:
@@ -67,30 +67,25 @@ class Assembly:
     ) -> None:
         """Write each shard that an interrupted run has not left whole."""
         jobs = {self._target.published(shard): job for shard, job in self.shard_jobs()}
-        total, done = sum(job.changes(t) for job in jobs.values() for t in job.tensors), itertools.count(1)
+        changes = {path: sum(map(job.changes, job.tensors)) for path, job in jobs.items()}
+        prune, done, total = partial(by_magnitude, solver), itertools.count(1), sum(changes.values())
 
-        def on_tensor() -> None:
-            on_progress(next(done), total)
+        def count(tensors: int = 1) -> None:
+            for _ in range(tensors):
+                on_progress(next(done), total)
 
-        def collect(published: Path, receipt: Mapping[str, Any], is_counted: bool = False) -> None:
-            self._checksums[self._target.name_of(published)] = receipt["checksum"]
+        places = {path: job.output if job.output.exists() else path for path, job in jobs.items()}
+        receipts = {path: job.sound_receipt(places[path]) for path, job in jobs.items()}
+        pending = {path: job for path, job in jobs.items() if not receipts[path]}
+        count(total - sum(changes[path] for path in pending))
+        if executor is None:
+            receipts |= {path: write_file(job, prune, count) for path, job in pending.items()}
+        else:
+            receipts |= write_files(executor, pending, prune, lambda path: count(changes[path]))
+        for path, receipt in receipts.items():
+            self._checksums[self._target.name_of(path)] = receipt["checksum"]
             for name, fields in receipt["measures"].items():
                 self._measures[name] = fields | self._measures.get(name, {})
-            for tensor in () if is_counted else jobs[published].tensors:
-                if jobs[published].changes(tensor):
-                    on_tensor()
-
-        pending, prune = {}, partial(by_magnitude, solver)
-        for published, job in jobs.items():
-            if receipt := job.sound_receipt(job.output if job.output.exists() else published):
-                collect(published, receipt)
-            else:
-                pending[published] = job
-        if executor is not None:
-            _run_on_executor(pending, prune, executor, collect)
-        else:
-            for published, job in pending.items():
-                collect(published, write_file(job, prune, on_tensor), is_counted=True)
 
     def publish(self, job: Mapping[str, Any], skipped: Mapping[str, str], ratings: Measures) -> Report:
         """Finish the job. `ratings` has the fields that earlier runs measured."""
@@ -159,23 +154,3 @@ class Assembly:
             index["metadata"] = index["metadata"] | size if isinstance(index.get("metadata"), dict) else size
             index["weight_map"] = {slot.name: homes[slot] for slot in sorted(homes)}
         return {name: json.dumps(content, indent=2).encode() + b"\n" for name, content in files.items()}
-
-
-def _run_on_executor(
-    jobs: Mapping[Path, FileJob],
-    prune: Prune,
-    executor: Executor,
-    collect: Callable[[Path, Mapping[str, Any]], None],
-) -> None:
-    futures = {executor.submit(write_file, job, prune): published for published, job in jobs.items()}
-    try:
-        for future in as_completed(futures):
-            collect(futures[future], future.result())
-            if not (output := jobs[futures[future]].output).exists():
-                raise OSError(f"a worker wrote {output}, but it is not here: storage is not shared")
-    except Exception:
-        wait([future for future in futures if not future.cancel()])  # they still write to the work folder
-        raise
-    finally:
-        for future in futures:
-            future.cancel()

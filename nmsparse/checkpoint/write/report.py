@@ -21,9 +21,8 @@ def make_report(
     for name, tensor in source.tensors.items():
         entry = {"name": name, "shape": list(tensor.shape), "dtype": tensor.dtype}
         if sparsity := sparse.get(name):
-            pruned.append(
-                {**entry, "layout": sparsity.layout, **sparsity.scheme._asdict(), **details.get(name, {})}
-            )
+            entry |= {"layout": sparsity.layout, **sparsity.scheme._asdict()}
+            pruned.append(entry | dict(details.get(name, {})))
         else:
             others.append(entry | {"reason": skipped.get(name, "not listed as pruned")})
     values = sum(tensor.size for tensor in source.tensors.values())

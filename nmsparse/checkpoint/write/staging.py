@@ -124,9 +124,7 @@ class Staging(Output):
         return f"pruned-{self._numbers[block]}"
 
     def _job(self, block: str, kind: str) -> FileJob:
-        names = [
-            stored for conversion in self._match.conversions[block] for stored in conversion.stored_names
-        ]
+        names = [name for each in self._match.conversions[block] for name in each.stored_names]
         return self._assembly.block_job(self._numbers[block], names, kind)
 
     def _write(self, job: FileJob, stored: Mapping[str, Pruned]) -> None:

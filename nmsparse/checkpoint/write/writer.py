@@ -1,7 +1,9 @@
 """Writing one safetensors file in given encodings, and verifying it by decoding what was saved."""
 
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor, as_completed, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from ..read.selection import Sparsity
 from ..read.shards import make_header, open_shard
 from ..read.tensors import Encodings, Tensor, find_tensors
 from .atomic import atomic_file, write_json
+
+_outline = operator.attrgetter("name", "dtype", "shape")
 
 Prune = Callable[[Tensor, Sparsity], tuple[Pruned, dict[str, Any]]]
 """Gives a tensor pruned, and the report's fields that rate it."""
@@ -45,13 +49,13 @@ class FileJob:
     def saved_tensors(self) -> dict[str, Tensor]:
         return find_tensors([open_shard(self.output)], self.encodings, self.output)
 
-    def sound_receipt(self, path: Path) -> dict[str, Any] | None:
-        """The receipt of an earlier run of this job, if what it wrote is at `path` and unchanged."""
+    def sound_receipt(self, path: Path) -> dict[str, Any]:
+        """An earlier run's receipt if what it wrote is at `path` and unchanged; or {}."""
         try:
             receipt = read_json(self.receipt)
-            return receipt if receipt.get("checksum") == checksum(path) else None
+            return receipt if receipt.get("checksum") == checksum(path) else {}
         except (FileNotFoundError, ValueError):
-            return None
+            return {}
 
 
 def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambda: None) -> dict[str, Any]:
@@ -86,9 +90,7 @@ def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambd
             if job.changes(tensor):
                 on_tensor()
     saved = job.saved_tensors()
-    if [(t.name, t.dtype, t.shape) for t in saved.values()] != [
-        (t.name, t.dtype, t.shape) for t in job.tensors
-    ]:
+    if [*map(_outline, saved.values())] != [*map(_outline, job.tensors)]:
         raise ValueError(f"{job.output} does not hold the source's tensors")
     for name, sparsity in job.sparse.items():
         measures[name] = {"zeros": _verify(saved[name], sparsity, crcs.get(name))} | measures[name]
@@ -96,6 +98,26 @@ def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambd
     receipt = {"checksum": checksum(job.output), "measures": measures}
     write_json(job.receipt, receipt)
     return receipt
+
+
+def write_files(
+    executor: Executor, jobs: Mapping[Path, FileJob], prune: Prune, on_file: Callable[[Path], None]
+) -> dict[Path, dict[str, Any]]:
+    """`write_file` for each job, on the executor's workers."""
+    futures = {executor.submit(write_file, job, prune): key for key, job in jobs.items()}
+    try:
+        for future in as_completed(futures):
+            future.result()
+            if not (output := jobs[futures[future]].output).exists():
+                raise OSError(f"a worker wrote {output}, but it is not here: storage is not shared")
+            on_file(futures[future])
+    except Exception:
+        wait([future for future in futures if not future.cancel()])  # they still write to the work folder
+        raise
+    finally:
+        for future in futures:
+            future.cancel()
+    return {key: future.result() for future, key in futures.items()}
 
 
 def _encode(name: str, pruned: Pruned, encoding: Encoding) -> list[np.ndarray]:

@@ -3,6 +3,7 @@
 import argparse
 import re
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 from .._core.checks import MAX_M
@@ -35,34 +36,22 @@ def add_destination(parser: argparse.ArgumentParser) -> None:
 
 def add_pattern(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     """`default` says where the pattern comes from if it may be left out."""
-    parser.add_argument(
-        "--pattern",
-        required=not default,
-        type=parse_pattern,
-        metavar="N:M",
-        help="N weights are kept of every M" + (f" (default: {default})" if default else ""),
-    )
-    parser.add_argument(
-        "--ordinary",
-        action="store_true",
-        help="the pattern runs along each layer's inputs only, not both ways",
-    )
+    add, usual = parser.add_argument, f" (default: {default})" if default else ""
+    add("--pattern", required=not default, type=parse_pattern, metavar="N:M", help=f"N of M are kept{usual}")
+    one_way = "the pattern runs along each layer's inputs only, not both ways"
+    add("--ordinary", dest="transposable", action="store_false", default=None, help=one_way)
 
 
 def add_selection(parser: argparse.ArgumentParser, *, convolutions: bool = True) -> None:
-    group = parser.add_argument_group(
-        "selection",
-        "A GLOB matches whole dotted parts of a tensor's name: mlp, layers.0, '*_proj'. Both repeat.",
-    )
-    group.add_argument(
-        "--include", action="append", default=[], metavar="GLOB", help="take only these tensors"
-    )
-    group.add_argument(
-        "--exclude", action="append", default=[], metavar="GLOB", help="leave these tensors alone"
-    )
+    about = "A GLOB matches whole dotted parts of a tensor's name: mlp, layers.0, '*_proj'. Both repeat."
+    add = parser.add_argument_group("selection", about).add_argument
+    add("--include", action="append", default=[], metavar="GLOB", help="take only these tensors")
+    add("--exclude", action="append", default=[], metavar="GLOB", help="leave these tensors alone")
     if convolutions:
-        group.add_argument("--convolutions", action="store_true", help="take convolutions too")
+        add("--convolutions", action="store_true", help="take convolutions too")
 
 
-def selection_in(args: argparse.Namespace) -> dict[str, Any]:
-    return {key: value for key, value in vars(args).items() if key in ("include", "exclude", "convolutions")}
+def keywords_for(function: Callable[..., Any], args: argparse.Namespace, **others: Any) -> dict[str, Any]:
+    """The options that were given, for those of the function's keywords that have their names."""
+    keywords = function.__kwdefaults__ or {}
+    return {key: value for key, value in vars(args).items() if key in keywords and value is not None} | others

@@ -1,4 +1,4 @@
-"""What commit a07b552 offered and stored keeps working. Its own code wrote the files in `a07b552/`."""
+"""What commit a07b552 stored still opens. Its own code wrote the files in `a07b552/`."""
 
 import json
 import pickle
@@ -13,7 +13,7 @@ import transformers
 import nmsparse as nm
 import nmsparse.torch as nmt
 from nmsparse.checkpoint import check_checkpoint, prune_checkpoint
-from tests.release.write_files import JOBS, make_layers
+from tests.release.write_a07b552 import JOBS, make_layers
 from tests.tiny_models import contents
 
 FILES = Path(__file__).with_name("a07b552")

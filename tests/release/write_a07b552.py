@@ -1,4 +1,4 @@
-"""Write the files that pin a release: `python -m tests.release.write_files FOLDER`, on that release's code.
+"""Wrote `a07b552/`, on that commit's code: `python -m tests.release.write_a07b552 FOLDER`.
 
 A folder is written once and never changed. A later release with a new format gets a folder of its own.
 """

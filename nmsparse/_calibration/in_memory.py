@@ -13,7 +13,7 @@ from .output import Output
 from .trace.runner import Runner
 
 
-class InPlace(Output):
+class InMemory(Output):
     """A weight waits for `finish` while its dense values are aimed at, by distillation or another block."""
 
     def __init__(self, runner: Runner, errors: Errors, *, is_distilled: bool) -> None:
