@@ -15,14 +15,8 @@ with TRANSFORMERS.guard():
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-# These move whole matrices, so a pattern holds on both sides of them.
-_KEEP_PATTERNS = (
-    loading.MergeModulelist,
-    loading.Concatenate,
-    loading.Chunk,
-    loading.Split,
-    loading.Transpose,
-)
+# These move whole matrices, so a pattern holds on both sides of them. Not every release has them all.
+_KEEP_PATTERNS = {"MergeModulelist", "Concatenate", "Chunk", "Split", "Transpose"}
 _SCATTERED_AT_ONCE = 1 << 22
 
 
@@ -43,15 +37,17 @@ class Conversion(NamedTuple):
         return [self.target, *(self.target.replace(first, other) for other in others)]
 
     @property
+    def operation_names(self) -> set[str]:
+        return {type(step).__name__ for step in self.converter.operations} if self.converter else set()
+
+    @property
     def keeps_patterns(self) -> bool:
-        return not self.converter or all(type(step) in _KEEP_PATTERNS for step in self.converter.operations)
+        return self.operation_names <= _KEEP_PATTERNS
 
     @property
     def turns(self) -> bool:
         """Whether a matrix may be stored the other way round."""
-        return bool(self.converter) and any(
-            type(step) is loading.Transpose for step in self.converter.operations
-        )
+        return "Transpose" in self.operation_names
 
     def make(self, model: Any, read: Callable[[str], torch.Tensor]) -> State:
         if not self.converter:

@@ -57,10 +57,15 @@ class Loader(HfQuantizer):
             tensor.check_headers(self._files.entries, name, self._files.folder)
         # By stored name: the model's key and the layer that will take it, or None if it is to be expanded.
         self._places: dict[str, tuple[str, nn.Module | None]] = {}
+        # transformers 5.17 does not pass the model to the next step. Nor does it compare shapes
+        # for a quantiser, or cast a renamed tensor for one that is pre_quantized.
+        self._model, self.pre_quantized = model, False
+        self._shapes = {key: tensor.shape for key, tensor in model.named_parameters(remove_duplicate=False)}
 
     @TRANSFORMERS.guard()
-    def update_weight_conversions(self, conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         """The first moment at which the model and all its renamings are known."""
+        model = self._model
         found, owners = targets(model, conversions, self._files.entries), count_owners(model)
         expanded: dict[str, list[str]] = {}
         for name, tensor in self._packed.items():
@@ -71,12 +76,9 @@ class Loader(HfQuantizer):
         if expanded:
             warnings.warn(_expansion_warning(expanded), stacklevel=2)
 
-        further = (
-            key for name, tensor in self._packed.items() for key in tensor.keys(name).values() if key != name
-        )
-        suffixes = {key.rpartition(".")[2] for key in further}
-        suffixes |= {key for name in self._entries for key in self._own_keys(name)}
-        ignored = {rf"(^|\.){re.escape(suffix)}$" for suffix in suffixes}
+        # A converter may rename all of a part's key but its ending.
+        ignored = {f"{end}$" for tensor in self._packed.values() for end in tensor.keys("").values() if end}
+        ignored |= {rf"(^|\.){re.escape(key)}$" for name in self._entries for key in self._own_keys(name)}
         model._keys_to_ignore_on_load_unexpected = ignored.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
@@ -95,6 +97,10 @@ class Loader(HfQuantizer):
                 loaded.data = self._expand(name, loaded)
             else:
                 self._install(model, name, key.rpartition(".")[0], layer)
+        for key, tensor in model.named_parameters():
+            if tensor.shape != (shape := self._shapes.get(key, tensor.shape)):
+                cause = f"it has shape {tuple(tensor.shape)}, and the model needs {tuple(shape)}"
+                raise self._files.damaged(key, cause)
         conversions = [getattr(each, "original", each) for each in model._weight_conversions]
         self.remove_quantization_config(model)
         model._weight_conversions = conversions

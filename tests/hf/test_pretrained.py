@@ -117,7 +117,13 @@ def test_a_dtype_and_a_class_without_the_head(llama):
     model = transformers.AutoModel.from_pretrained(llama[1], dtype=torch.bfloat16)
     layer = model.layers[0].mlp.down_proj
     assert (layer.values.dtype, layer.bitmap.dtype) == (torch.bfloat16, torch.uint8)
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
     assert torch.equal(layer.weight, read(llama[0])[1][DOWN].bfloat16())
+
+
+def test_a_dense_tensor_of_another_shape_is_refused(llama):
+    with pytest.raises((RuntimeError, ValueError), match=r"ignore_mismatched_sizes|needs \(80, 32\)"):
+        load(llama[1], vocab_size=80)
 
 
 def test_conv1d_under_names_without_the_prefix(tmp_path):
@@ -174,6 +180,8 @@ def test_what_cannot_run_packed_is_expanded_with_one_warning(tmp_path, model_typ
     packed.save_pretrained(tmp_path / "again")
     assert read(tmp_path / "again")[1].keys() >= read(twins[0])[1].keys()
     assert_same_logits(dense, load(tmp_path / "again"))
+    with pytest.warns(UserWarning, match=reason):
+        assert {weight.dtype for weight in load(twins[1], dtype=torch.half).parameters()} == {torch.half}
 
 
 def test_a_tensor_that_transformers_splits_is_expanded_first(tmp_path):
