@@ -1,7 +1,7 @@
 """Numba kernels for host memory. ``_dispatch.backends.Backend`` is their interface."""
 
-from .ks.ks_forward import ks_matmul, plan_ks_matmul
-from .ks.ks_grad import ks_matmul_grad, plan_ks_matmul_grad
+from .ks.ks_forward import plan_ks_matmul
+from .ks.ks_grad import plan_ks_matmul_grad
 from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask

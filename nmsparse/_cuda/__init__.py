@@ -1,6 +1,6 @@
 """Launchers for the kernels in ``kernels_cu``. ``_dispatch.backends.Backend`` is their interface."""
 
-from .ks.ks_chain import ks_matmul, ks_matmul_grad, plan_ks_matmul, plan_ks_matmul_grad
+from .ks.ks_chain import plan_ks_matmul, plan_ks_matmul_grad
 from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask

@@ -57,18 +57,6 @@ class Backend(Hashable, Protocol):
     ) -> Routine:
         """The routine takes all of these in this order, with 0 for None. Each dw is contiguous."""
 
-    def ks_matmul(self, x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None: ...
-
-    def ks_matmul_grad(
-        self,
-        x: Array,
-        factors: Sequence[Array],
-        dy: Array,
-        dx: Array | None,
-        dws: Sequence[Array | None],
-        batch_last: bool,
-    ) -> None: ...
-
     def nm_pack(self, w: Array, mask: Array | None, packed: Packed) -> bool:
         """Fill the contiguous ``packed``, and say whether ``mask`` covers every nonzero of ``w``.
 

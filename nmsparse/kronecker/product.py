@@ -69,10 +69,10 @@ def multiply(
 def plan_multiply(place: Place, named: Mapping[str, Layout], batch_last: bool, allow_complex: bool) -> Plan:
     """The planner of :func:`multiply`, for x, the factors and perhaps out."""
     names = [name for name in named if name not in ("x", "out")]
-    factors = [named[name] for name in names]
+    factors, products = [named[name] for name in names], ComplexProducts(place)
 
     def by_reals(x: Array, *others: Array) -> None:
-        ComplexProducts(*place).ks_matmul(x, others[:-1], others[-1])
+        products.multiply(x, others[:-1], others[-1])
 
     def plan(x: Layout, y: Layout) -> Routine:
         if x.dtype.kind == "c":
@@ -107,9 +107,10 @@ def _plan_gradients(
     results = tuple(each.fresh() if need else None for each, need in zip([x, *factors], needs, strict=True))
     if not (x.size and any(needs)):
         return Plan(results, plan_zeros(place, *results))
+    products = ComplexProducts(place)
 
     def by_reals(x: Array, dy: Array, *others: Array) -> None:
-        ComplexProducts(*place).ks_matmul_grad(x, others[:count], dy, others[count], others[count + 1 :])
+        products.differentiate(x, others[:count], dy, others[count], others[count + 1 :])
 
     def plan(x: Layout, dy: Layout, dx: Layout | None = None) -> Routine:
         if x.dtype.kind == "c":

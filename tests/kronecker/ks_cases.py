@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import nmsparse as nm
 from nmsparse import _cuda
+from nmsparse._core.arrays import Layout, take_apart
 from tests.cuda import sass
 
 F16, BF16, F32, F64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
@@ -37,11 +38,18 @@ class Case(NamedTuple):
     def launches(self, backward=False, limits=sass.H100):
         """Return what the CUDA back end would launch for the product, or for all of its gradients."""
         x, factors, y = self._each_array(lambda shape: sass.hollow(shape, self.dtype))
-        if backward:
-            return sass.launches(
-                lambda: _cuda.ks_matmul_grad(x, factors, y, x, factors, self.batch_last), limits
-            )
-        return sass.launches(lambda: _cuda.ks_matmul(x, factors, y, self.batch_last), limits)
+        x, y = (x.T, y.T) if self.batch_last else (x, y)
+        x_is, y_is, *factors_are = (Layout(*take_apart(array)[0]) for array in (x, y, *factors))
+
+        def call():
+            if backward:
+                routine = _cuda.plan_ks_matmul_grad(x_is, y_is, factors_are, x_is, factors_are)
+                routine(*(array.ctypes.data for array in (x, y, *factors, x, *factors)))
+            else:
+                routine = _cuda.plan_ks_matmul(x_is, factors_are, y_is)
+                routine(*(array.ctypes.data for array in (x, *factors, y)))
+
+        return sass.launches(call, limits)
 
     def _each_array(self, make):
         def activations(features):

@@ -1,6 +1,6 @@
 """Kronecker-sparse products on the CPU. The arrays' layouts choose a kernel and its plan, which is cached.
 
-Factors are listed in the order of application, except in the two exported functions. A routine here takes
+Factors are listed in the order of application, except in the exported function. A routine here takes
 x, y and the factors.
 """
 
@@ -27,11 +27,6 @@ def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
     """The routine for x, the factors from the leftmost on, and y."""
     product = _choose_product(x, y, *factors[::-1])
     return lambda x, *others: product(x, *others[::-1])
-
-
-def ks_matmul(x: np.ndarray, factors: Sequence[np.ndarray], y: np.ndarray, batch_last: bool) -> None:
-    """Write the product of the chain, leftmost factor first, with the vectors of ``x``."""
-    multiply(*((x.T, y.T) if batch_last else (x, y)), *factors[::-1])
 
 
 def multiply(*arrays: np.ndarray) -> None:

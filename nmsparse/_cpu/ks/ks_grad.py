@@ -1,6 +1,6 @@
 """The gradients of a Kronecker-sparse product on the CPU, from a plan that is cached by the arrays' layouts.
 
-Factors are listed in the order of application, except in the two exported functions. A routine here takes
+Factors are listed in the order of application, except in the exported function. A routine here takes
 the addresses of x, dy and dx, then a sequence of the factors' and one of the dws'; 0 stands for None.
 """
 
@@ -37,20 +37,6 @@ def plan_ks_matmul_grad(
     count, needs = len(factors), tuple(result is not None for result in (dx, *dws[::-1]))
     routine = _choose_gradient(needs, x, dy, dx or x, *factors[::-1])
     return lambda x, dy, *others: routine(x, dy, others[count], others[count - 1 :: -1], others[:count:-1])
-
-
-def ks_matmul_grad(
-    x: np.ndarray,
-    factors: Sequence[np.ndarray],
-    dy: np.ndarray,
-    dx: np.ndarray | None,
-    dws: Sequence[np.ndarray | None],
-    batch_last: bool,
-) -> None:
-    """Write the gradients that are not None, from one read of ``x`` and ``dy``."""
-    if batch_last:
-        x, dy, dx = x.T, dy.T, None if dx is None else dx.T
-    _differentiate(x, dy, dx, factors[::-1], dws[::-1])
 
 
 def _differentiate(

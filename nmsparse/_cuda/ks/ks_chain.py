@@ -20,39 +20,25 @@ def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
     return fused or _plan_in_slices(x, factors, y)
 
 
-def ks_matmul(x: Array, factors: Sequence[Array], y: Array, batch_last: bool) -> None:
-    """Do what ``plan_ks_matmul`` plans."""
-    if batch_last:
-        x, y = x.T, y.T
-    run(lambda x, *others: plan_ks_matmul(x, others[:-1], others[-1]), x, *factors, y)
-
-
 def plan_ks_matmul_grad(
     x: Layout, dy: Layout, factors: Sequence[Layout], dx: Layout | None, dws: Sequence[Layout | None]
 ) -> Routine:
-    """Plan what ``ks_matmul_grad`` does."""
+    """Plan to overwrite dx and each of dws, unless None, with the gradients of the product."""
     count = len(factors)
 
     def differentiate(x: Array, dy: Array, *others: Array) -> None:
-        ks_matmul_grad(x, others[:count], dy, others[count], others[count + 1 :], batch_last=False)
+        _differentiate(x, others[:count], dy, others[count], others[count + 1 :])
 
     return on_arrays(differentiate, x, dy, *factors, dx, *dws)
 
 
-def ks_matmul_grad(
-    x: Array,
-    factors: Sequence[Array],
-    dy: Array,
-    dx: Array | None,
-    dws: Sequence[Array | None],
-    batch_last: bool,
+def _differentiate(
+    x: Array, factors: Sequence[Array], dy: Array, dx: Array | None, dws: Sequence[Array | None]
 ) -> None:
-    """Overwrite dx and each of dws, unless None, with the gradients of ``ks_matmul``."""
-    if batch_last:
-        x, dy, dx = x.T, dy.T, None if dx is None else dx.T
     if all(dw is None for dw in dws):
         if dx is not None:
-            ks_matmul(dy, [_transposed(w) for w in reversed(factors)], dx, batch_last=False)
+            backward = map(_transposed, reversed(factors))
+            run(lambda dy, *others: plan_ks_matmul(dy, others[:-1], others[-1]), dy, *backward, dx)
         return
     slices = _slices(x, len(factors) * _widest_intermediate(factors))
     carries: list[Array | None] = [None] * len(factors)
