@@ -9,29 +9,27 @@ from torch import nn
 
 from .._hf.models import generate, is_causal
 from ..torch._state import override_tensors
-from .data.corpus import Windows
 from .data.prompts import chat_prompt
-from .data.windows import window_length
+from .data.windows import Frame, window_length
 from .memory import MemoryNeed, spare_memory, wide_bytes
-from .trace.runner import Refusal, Runner, require_known_tokens
+from .options import PROMPTS
+from .trace.runner import Refusal, Runner
 
-_QUESTION = "What is the capital of France?"
-_PROMPT_TOKENS, _CONTINUATION_TOKENS = 16, 16
+_CONTINUATION_TOKENS = 16
 
 
 def compare(
-    dense: Runner, pruned: Runner, tokenizer: Any, windows: Windows, on_step: Callable[[int, int], None]
+    dense: Runner, pruned: Runner, tokenizer: Any, held_out: torch.Tensor, on_step: Callable[[int, int], None]
 ) -> dict[str, Any]:
     """The report's `divergence` and, for a causal model, its `continuation`."""
     fields: dict[str, Any] = {"divergence": None}
     on_step(0, 2)
-    if len(held_out := windows.held_out):
+    if len(held_out):
         moved = {key: finite(value) for key, value in divergence(dense, pruned, held_out).items()}
         fields["divergence"] = moved | {"windows": len(held_out), "window_length": held_out.shape[1]}
     on_step(1, 2)
     if is_causal(dense.model):
-        window = (held_out if len(held_out) else windows.calibration)[0]
-        fields["continuation"] = continuations(dense, pruned, tokenizer, window)
+        fields["continuation"] = continuations(dense, pruned, tokenizer)
     on_step(2, 2)
     return fields
 
@@ -76,22 +74,25 @@ def divergence(dense: Runner, pruned: Runner, windows: torch.Tensor) -> dict[str
     return {"kl" if predicts_tokens else "output_error": max(lost, 0.0) / whole if whole else 0.0}
 
 
-def continuations(dense: Runner, pruned: Runner, tokenizer: Any, window: torch.Tensor) -> dict[str, str]:
-    """Each model's likeliest reply to a question if it has a chat template, or else to a window's start."""
-    config = dense.model.config
+def continuations(dense: Runner, pruned: Runner, tokenizer: Any) -> dict[str, str]:
+    """Each model's likeliest reply to a question if it has a chat template, or else to a sentence's start."""
+    config, prompt = dense.model.config, PROMPTS[0]
     try:
-        tokens, prompt = chat_prompt(tokenizer, _QUESTION), _QUESTION
+        tokens = chat_prompt(tokenizer, prompt)
     except Refusal:  # most often, there is no template
         tokens = []
     if not tokens or len(tokens) >= window_length(config, None, len(tokens) + 1):
-        tokens = window[: min(_PROMPT_TOKENS, (len(window) + 1) // 2)].tolist()
-        prompt = tokenizer.decode(tokens, skip_special_tokens=True)
+        prompt, context = PROMPTS[1], window_length(config, None, _CONTINUATION_TOKENS)
+        tokens = Frame.of(tokenizer, context, is_closed=False).opening
+        tokens = (tokens + tokenizer(prompt, add_special_tokens=False)["input_ids"])[:context]
     count = window_length(config, None, len(tokens) + _CONTINUATION_TOKENS) - len(tokens)
     own_ends = getattr(config.get_text_config(), "eos_token_id", None)
     ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
+    # A model may lack tokens that its tokenizer has. That is no reason to fail a job whose text has none.
+    is_known = bool(tokens) and max(tokens) < dense.model.get_input_embeddings().weight.shape[0]
     texts = {"prompt": prompt}
     for when, runner in ("before", dense), ("after", pruned):
-        written = _continue(runner, tokens, count, sorted(ends)) if count else []
+        written = _continue(runner, tokens, count, sorted(ends)) if count and is_known else []
         texts[when] = tokenizer.decode(written, skip_special_tokens=True)
     return texts
 
@@ -99,7 +100,6 @@ def continuations(dense: Runner, pruned: Runner, tokenizer: Any, window: torch.T
 def _continue(runner: Runner, prompt: list[int], count: int, ends: list[int]) -> list[int]:
     """With no cache of keys, so that the model runs just as it has been checked to."""
     tokens = torch.tensor([prompt], device=runner.device)
-    require_known_tokens(tokens, runner.model)
     fits = spare_memory(runner.device, wide_bytes(runner.in_blocks.values())) > 0
     with (
         runner.outside(),

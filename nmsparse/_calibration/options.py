@@ -8,6 +8,9 @@ from .._core.checks import check_integer
 MAX_STEPS = 1_000_000
 WINDOWS_PER_STEP = 2
 
+PROMPTS = "What is the capital of France?", "The capital of France is"
+"""What the report shows a model's reply to, with a chat template and without. Never the user's text."""
+
 OnStep = Callable[[str, int, int], None]
 """Told what is going on, and how much of it is done out of how much."""
 

@@ -41,6 +41,7 @@ _ALL_ROLE_WORDS = frozenset().union(*(role.words for role in _ROLES))
 _TOP_LEVEL_MODULES = {"shared": "an embedding", "output": OUTPUT_HEAD, "fc": OUTPUT_HEAD}
 _WEIGHT_WORDS = frozenset({"weight", "weights", "kernel", "w"})
 _EXPERT_WORDS = frozenset({"expert", "experts", "moe"})
+_SHORTEST_PART = 3  # letters of a word, as in `emb`
 _CONV1D_NAME = re.compile(r"(?:^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 
 
@@ -101,6 +102,7 @@ class NameFilter:
             f"{name.partition('.experts.')[0]}.gate.weight" for name in names if ".experts." in name
         }
         layers = [name for name in names if not self._default_reason(name, blocks_only=True)[0]]
+        self._layer_words = set().union(*map(_words, layers))
         self._shared_words = set.intersection(*map(_words, layers or names or [""]))
 
     def reason_to_skip(self, name: str, *, blocks_only: bool = False) -> str | None:
@@ -114,14 +116,16 @@ class NameFilter:
         if self._include and not globs:
             return "not included"
         reason, telltales = self._default_reason(name, blocks_only)
-        if reason and any(
-            glob == name or _literal_words(glob) & telltales - self._shared_words for glob in globs
-        ):
-            return None
-        return reason
+        return None if any(glob == name or self._asks_for(glob, telltales) for glob in globs) else reason
 
     def is_expert(self, name: str) -> bool:
         return self._places.get(name) == EXPERTS or is_expert(name)
+
+    def _asks_for(self, glob: str, telltales: set[str]) -> bool:
+        """Whether the glob has one of these words, or a part of one, as `embed` is of `embeddings`."""
+        words, telltales = _literal_words(glob), telltales - self._shared_words
+        parts = {word for word in words - self._layer_words if len(word) >= _SHORTEST_PART}
+        return bool(words & telltales) or any(part in telltale for part in parts for telltale in telltales)
 
     def _finds(self, glob: str, name: str) -> bool:
         return _matches(name, glob) or (name in self._places and _matches(self._places[name], glob))

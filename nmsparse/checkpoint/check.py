@@ -1,6 +1,7 @@
 """Checking that a saved checkpoint, dense or packed, keeps its pattern."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
 
 from .._core.checks import check_pattern
@@ -24,7 +25,7 @@ def check_checkpoint(
 
     The tensors are those that the checkpoint's report lists as pruned, and those that are packed. If there
     are none, or with `include`, `exclude` or `convolutions`, they are those that `prune_checkpoint` would
-    select. Having nothing to check is a ValueError, and so is a damaged bitmap.
+    select. Having nothing to check is a ValueError, and so is a damaged file.
 
     A tensor that was given an ordinary mask is checked along its inputs only. `transposable` overrules that.
     """
@@ -35,4 +36,8 @@ def check_checkpoint(
 
 
 def check_tensors(checkpoint: Checkpoint, sparse: dict[str, Sparsity]) -> dict[str, bool]:
+    """The other tensors are checked too, against their checksums."""
+    for tensor in (tensor for name, tensor in checkpoint.tensors.items() if name not in sparse):
+        for entry in (entry for entry in tensor.entries if entry.crc is not None):
+            deque(entry.chunks(), maxlen=0)
     return {name: each.holds_in(checkpoint.tensors[name].read_sparse()) for name, each in sparse.items()}

@@ -46,7 +46,7 @@ def pack_checkpoint(
             raise ValueError(
                 f"{name!r} is not {sparsity.scheme}; prune it first, or leave it out with --exclude"
             )
-    return _convert(checkpoint, source, target, sparse, force, on_step)
+    return _convert(checkpoint, target, sparse, force, on_step)
 
 
 def unpack_checkpoint(
@@ -65,12 +65,11 @@ def unpack_checkpoint(
     target = Destination(destination, checkpoint)
     if not any(tensor.encoding for tensor in checkpoint.tensors.values()):
         raise ValueError(f"{checkpoint.path} holds no packed tensor, so there is nothing to unpack")
-    return _convert(checkpoint, source, target, {}, force, on_step)
+    return _convert(checkpoint, target, {}, force, on_step)
 
 
 def _convert(
     checkpoint: Checkpoint,
-    source: str | os.PathLike[str],
     target: Destination,
     to_pack: dict[str, Sparsity],
     force: bool,
@@ -78,7 +77,7 @@ def _convert(
 ) -> Report:
     """With nothing `to_pack`, every tensor is unpacked. Else those that are packed already stay so."""
     job = fingerprint(checkpoint, to_pack, {})
-    if not force and (report := finished_report(checkpoint, target, job)):
+    if not force and (report := finished_report(target, job)):
         return report
     with target.claim(job, force=force):
         history = read_history(checkpoint)
@@ -96,7 +95,7 @@ def _convert(
         }
         fields = {
             "job": job,
-            "source": os.fspath(source),
+            **checkpoint.origin,
             "settings": settings | ({"packed": True} if packed else {}),
         }
         fields |= {key: history.report[key] for key in _CARRIED_FIELDS if key in history.report}

@@ -7,11 +7,10 @@ from typing import Any
 
 from .._calibration.options import OnStep, Options, check_steps
 from .._core.scheme import check_scheme
-from ..pruning.pruner import choose_pruner
 from .read.source import open_checkpoint
-from .write.atomic import write_json
 from .write.destination import Destination
-from .write.job import PruningJob, Settings
+from .write.job import PruningJob
+from .write.settings import Settings
 
 
 def prune_checkpoint(
@@ -49,19 +48,20 @@ def prune_checkpoint(
     reports what would be pruned. `packed` stores only the kept weights and a bitmap of their places.
     Without `transposable`, the masks are ordinary ones along each layer's inputs.
 
-    Pruning is by magnitude, a tensor at a time, unless `calibration` names a text file or
-    `self_calibration` is set: then `method`, `distill`, `windows`, `window_length` and `device` are those of
-    `nmsparse.prune_model`, and the report also says how far the model's predictions have moved.
+    A model is calibrated: on the text file `calibration`, or else on text that it writes itself, as it also
+    does with `self_calibration`. `method`, `distill`, `windows`, `window_length` and `device` are those of
+    `nmsparse.prune_model`, and the report says how far the model's predictions have moved. A model that
+    cannot write text needs `calibration`, or ``method="magnitude"``, which is the default for bare tensors.
     `evaluation` names a text file on which perplexity is measured before and after.
     If those files hold records, `text_field` names the one field to read.
-    `include` and `exclude` are globs on tensor names. Magnitude pruning submits one job per shard
+    `include` and `exclude` are globs on tensor names. Pruning by magnitude submits one job per shard
     to `executor`, whose workers must see both paths.
     `on_step(phase, done, total)` follows every phase of the job.
     """
-    is_calibrated = calibration is not None or self_calibration
     settings = Settings(
         check_scheme(n, m, transposable),
-        choose_pruner(method, solver, "calibration text", is_calibrated=is_calibrated),
+        method,
+        solver,
         Options(windows, window_length, self_calibration, check_steps(distill), device),
         packed=packed,
         include=include,
@@ -74,12 +74,12 @@ def prune_checkpoint(
     )
     checkpoint = open_checkpoint(source, revision)
     target = Destination(destination, checkpoint)
-    job = PruningJob(checkpoint, target, settings, os.fspath(source), revision)
+    job = PruningJob(checkpoint, target, settings.for_source(checkpoint))
     if dry_run:
         return job.preview()
     evaluator = job.prepare_evaluation()
     report = job.run(force, on_step)
     if evaluator is not None:
         report["perplexity"] = evaluator.compare(open_checkpoint(target.path))
-        write_json(target.report, report)
+        target.rewrite_report(report)
     return report

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..checkpoint.read.history import read_history
 from ..checkpoint.read.source import Checkpoint
-from .summary import headline, measure_of, pruned_now
+from .summary import headline, measure_of, pruned_now, rating_of
 from .terminal import printable
 
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -29,7 +29,8 @@ def check_target(path: Path, source: Checkpoint) -> None:
 def draw(report: dict[str, Any], saved: Checkpoint, path: Path) -> None:
     figure = Figure(figsize=(12, 5), layout="constrained")
     layers, corner = figure.subplots(1, 2, width_ratios=(2, 1))
-    figure.suptitle(f"{printable(report['source'])}: {headline(report)}", parse_math=False)
+    title = headline(report) if report["source"] is None else f"{report['source']}: {headline(report)}"
+    figure.suptitle(printable(title), parse_math=False)
     _draw_layers(layers, report)
     _draw_corner(corner, report, saved)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +45,7 @@ def _draw_layers(axes: Axes, report: dict[str, Any]) -> None:
         parts = entry["name"].removesuffix(".weight").split(".")
         block = next((int(part) for part in parts if part.isdecimal()), 0)
         kind = ".".join("*" if part.isdecimal() else part for part in parts)
-        series.setdefault(kind, []).append((block, entry[measure]))
+        series.setdefault(kind, []).append((block, rating_of(entry, measure)))
     if len(series) > _MOST_SERIES:
         series = {"all tensors": [point for points in series.values() for point in points]}
     lines = [axes.plot(*zip(*points, strict=True), "o", markersize=4)[0] for points in series.values()]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from .._core.extras import needs_extra
 from ..checkpoint import prune_checkpoint
@@ -15,7 +14,6 @@ from ..pruning.pruner import METHODS
 from .flags import add_destination, add_pattern, add_selection, add_source, keywords_for
 from .progress import progress_bars
 from .summary import show_plan, show_summary
-from .terminal import complain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="prune shards on a Dask cluster that sees SRC and DST")
 
     add = parser.add_argument_group(
-        "text models", "TEXT is plain text, JSON, JSON Lines, CSV, TSV or Parquet."
+        "text models",
+        "Without TEXT, a model writes its own. TEXT is plain text, JSON, JSON Lines, CSV, TSV or Parquet.",
     ).add_argument
     add("--calibration", type=Path, metavar="TEXT", help="keep each layer's output on this text")
-    add("--self-calibration", action="store_true", help="the model writes its own text, or adds to TEXT")
+    add("--self-calibration", action="store_true", help="the model adds its own text to TEXT")
     add("--distill", type=int, default=0, metavar="STEPS", help="then train toward the dense model")
-    add("--method", choices=METHODS, type=str.lower, help="default: sparsegpt if calibrated, else magnitude")
+    add("--method", choices=METHODS, type=str.lower, help="default: sparsegpt; magnitude for bare tensors")
     add("--windows", type=int, metavar="COUNT", help="of text (default: 128, more for wide models)")
     add("--window-length", type=int, metavar="TOKENS", help="default: 256")
     add("--eval", dest="evaluation", type=Path, metavar="TEXT", help="print its perplexity before and after")
@@ -58,22 +57,9 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("no tensor is selected; see the reasons above, and --include")
         return 0
     show_summary(report, args.destination)
-    _warn_of_ruin(report, args.destination)
     if args.plot:
         plot.draw(report, open_checkpoint(args.destination), args.plot)
     return 0
-
-
-def _warn_of_ruin(report: dict[str, Any], destination: str) -> None:
-    settings = report["settings"]
-    if settings["method"] == "magnitude" and settings["n"] < settings["m"]:
-        config = open_checkpoint(destination).config
-        if "vocab_size" in config or "text_config" in config:
-            complain(
-                "warning",
-                "pruning by magnitude ruins a language model; for one that still works, add "
-                "--self-calibration if it writes text, or else --calibration TEXT",
-            )
 
 
 @contextmanager

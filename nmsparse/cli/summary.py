@@ -1,6 +1,7 @@
 """A report, shown in the terminal."""
 
 import math
+import re
 import statistics
 from collections import Counter
 from typing import Any
@@ -18,6 +19,11 @@ def pruned_now(report: dict[str, Any]) -> list[dict[str, Any]]:
 def measure_of(report: dict[str, Any]) -> str:
     """The field that rates each pruned tensor."""
     return "reconstruction_error" if "calibration" in report["settings"] else "retained_magnitude"
+
+
+def rating_of(entry: dict[str, Any], measure: str) -> float:
+    """As it is shown. A report holds the square of an error."""
+    return math.sqrt(entry[measure]) if measure.endswith("_error") else entry[measure]
 
 
 def headline(report: dict[str, Any]) -> str:
@@ -42,10 +48,13 @@ def show_summary(report: dict[str, Any], destination: str) -> None:
         + f", and distilled for {steps} steps" * bool(steps)
     )
     worst = (max if measure == "reconstruction_error" else min)(entries, key=lambda entry: entry[measure])
-    mean = statistics.fmean(entry[measure] for entry in entries)
+    mean = statistics.fmean(rating_of(entry, measure) for entry in entries)
     rows = [
         ("sparsity", f"{report['sparsity']:.1%} of all {report['values']:,} stored values"),
-        (measure.replace("_", " "), f"mean {mean:.1%}, worst {worst[measure]:.1%} in {worst['name']}"),
+        (
+            measure.replace("_", " "),
+            f"mean {mean:.1%}, worst {rating_of(worst, measure):.1%} in {worst['name']}",
+        ),
     ]
     if result := report.get("perplexity"):
         before, after = (
@@ -74,9 +83,8 @@ def _losses_in(report: dict[str, Any]) -> list[tuple[str, str]]:
         where = f"from the dense model, on {moved['windows'] * moved['window_length']:,} held-out tokens"
         for key, label, form in ("kl", "KL divergence", "{:.3f}"), ("output_error", "output error", "{:.1%}"):
             if key in moved:
-                rows.append(
-                    (label, f"{'not finite' if moved[key] is None else form.format(moved[key])} {where}")
-                )
+                figure = "not finite" if moved[key] is None else form.format(rating_of(moved, key))
+                rows.append((label, f"{figure} {where}"))
     elif "divergence" in report:
         rows.append(("KL divergence", "not measured: the text leaves no window to hold out"))
     rows += [(label, repr(text)) for label, text in report.get("continuation", {}).items()]
@@ -110,7 +118,12 @@ def _show_storage(report: dict[str, Any], rows: list[tuple[str, str]], destinati
         advice = "; --packed stores only the kept weights" if could_shrink else ""
         rows.append(("size", f"{_size(before)} before, {_size(after)} after ({after / before:.2f}x){advice}"))
     if report["left_out_files"]:
-        rows.append(("not copied", ", ".join(report["left_out_files"])))
+        rows.append(
+            (
+                "not copied",
+                ", ".join(dict.fromkeys(re.sub("/.*", "/", name) for name in report["left_out_files"])),
+            )
+        )
     say_rows([("", *row) for row in rows])
     is_transposable = all(entry.get("transposable", True) for entry in report["pruned"])
     say(f"Saved to {destination}, read back and verified{' along rows and columns' * is_transposable}.")

@@ -31,8 +31,19 @@ PEAK_MEMORY = (
 )
 
 
-def prune_command(source, output):
-    return [sys.executable, "-m", "nmsparse", "prune", source, output, "--pattern", "8:16"]
+def prune_command(source, output, method="magnitude"):
+    return [
+        sys.executable,
+        "-m",
+        "nmsparse",
+        "prune",
+        source,
+        output,
+        "--pattern",
+        "8:16",
+        "--method",
+        method,
+    ]
 
 
 def measure_time(model, scratch):
@@ -85,7 +96,13 @@ def measure_calibrated(scratch, blocks, options):
         source / "model.safetensors",
     )
     text.write_text(tiny_models.make_text(40_000))
-    arguments = [*prune_command(source, scratch / "out"), "--calibration", text, "--packed", *options]
+    arguments = [
+        *prune_command(source, scratch / "out", "sparsegpt"),
+        "--calibration",
+        text,
+        "--packed",
+        *options,
+    ]
     peak = int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, *arguments], cwd=ROOT))
     print(f"{blocks} blocks, {os.path.getsize(source / 'model.safetensors') / 1e6:.0f} MB")
     print(f"peak resident memory {peak / 1e6:.0f} MB")

@@ -78,7 +78,7 @@ def test_ordinary_masks_run_along_the_inputs_of_experts_that_are_stored_turned()
 
 def test_experts_under_unfamiliar_names_are_known_by_their_place(tmp_path):
     source = save_model(tmp_path / "in", families.build("jetmoe", CAUSAL))
-    report = prune_checkpoint(source, tmp_path / "out", 2, 4, include="experts")
+    report = prune_checkpoint(source, tmp_path / "out", 2, 4, method="magnitude", include="experts")
     assert report["transformers_consulted"]
     layouts = {entry["name"]: entry["layout"] for entry in report["pruned"]}
     assert layouts["model.layers.0.mlp.input_linear.weight"] == "stack"

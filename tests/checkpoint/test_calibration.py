@@ -230,7 +230,9 @@ def test_a_job_that_runs_out_of_memory_leaves_the_destination_free(tmp_path, pru
 def test_a_tokenizer_larger_than_the_embedding_is_refused_before_the_pruning(tmp_path, prune):
     save_model(tmp_path / "in", make_model("llama", vocab_size=48))
     with pytest.raises(ValueError, match="knows only 48 tokens"):
-        prune_checkpoint(tmp_path / "in", tmp_path / "out", 2, 4, evaluation=tmp_path / "text.txt")
+        prune_checkpoint(
+            tmp_path / "in", tmp_path / "out", 2, 4, method="magnitude", evaluation=tmp_path / "text.txt"
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -239,7 +241,7 @@ def test_an_adapter_beside_the_model_is_copied_so_that_the_output_loads(tmp_path
     config = peft.LoraConfig(r=8, target_modules=["q_proj"], init_lora_weights=False)
     peft.get_peft_model(make_model("llama"), config).save_pretrained(source)
     with pytest.warns(UserWarning, match="adapter .* is copied unpruned"):
-        prune_checkpoint(source, tmp_path / "out", 2, 4)
+        prune_checkpoint(source, tmp_path / "out", 2, 4, method="magnitude")
     layer = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").model.layers[0].self_attn.q_proj
     )
@@ -252,7 +254,7 @@ def test_an_adapter_beside_the_model_is_copied_so_that_the_output_loads(tmp_path
         prune_checkpoint(source / "adapter_model.safetensors", tmp_path / "other", 2, 4)
     (source / "adapter_model.safetensors").rename(source / "adapter_model.bin")
     with pytest.raises(ValueError, match=r"cannot be pruned; merge the adapter first"):
-        prune_checkpoint(source, tmp_path / "other", 2, 4)
+        prune_checkpoint(source, tmp_path / "other", 2, 4, method="magnitude")
 
 
 def test_a_named_field_gives_the_tokens_of_the_plain_text(tmp_path, prune):

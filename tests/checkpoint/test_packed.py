@@ -53,8 +53,8 @@ def packed(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_format_is_as_documented_and_unpacks_to_the_dense_files(tmp_path, family):
     source = save_model(tmp_path / "in", make_model(family).bfloat16(), max_shard_size="20kB")
-    prune_checkpoint(source, tmp_path / "dense", 4, 8)
-    report = prune_checkpoint(source, tmp_path / "packed", 4, 8, packed=True)
+    prune_checkpoint(source, tmp_path / "dense", 4, 8, method="magnitude")
+    report = prune_checkpoint(source, tmp_path / "packed", 4, 8, method="magnitude", packed=True)
 
     description = json.loads((tmp_path / "packed/config.json").read_text())["quantization_config"]
     assert (description["quant_method"], description["format_version"]) == ("nmsparse", 1)
@@ -271,6 +271,8 @@ def cut_short(folder):
     ],
 )
 def test_a_damaged_checkpoint_is_refused_by_every_command(tmp_path, packed, damage, message):
+    """Here the file says nothing of itself, as those of the first release of the format do not."""
+    edit_tensors(packed / "model-0.safetensors", lambda _: None)
     damage(packed)
     for command in (
         lambda: check_checkpoint(packed, 2, 4),

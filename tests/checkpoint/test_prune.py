@@ -71,7 +71,7 @@ def test_projections_are_pruned_and_the_rest_is_untouched(tmp_path, family):
     auto_class = getattr(transformers, f"AutoModelFor{task}")
     source = save_model(tmp_path / "in", make_model(family, auto_class, **settings))
     original = contents(source)
-    selected = pruned_names(prune_checkpoint(source, tmp_path / "out", 4, 8))
+    selected = pruned_names(prune_checkpoint(source, tmp_path / "out", 4, 8, method="magnitude"))
 
     assert {name.split(".")[-2] for name in selected} == set(modules.split())
     assert len(selected) == count

@@ -166,11 +166,11 @@ def flip_last_byte(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["config.json", "model.safetensors.index.json", "model-2.safetensors", "a/b.txt"]
+    "name", ["config.json", "model.safetensors.index.json", "model-2.safetensors", "1_Pooling/config.json"]
 )
 def test_any_changed_byte_of_a_finished_job_is_noticed(source, out, name):
-    (source / "a").mkdir()
-    (source / "a/b.txt").write_text("notes")
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text("{}")
     prune_checkpoint(source, out, 2, 4)
     flip_last_byte(out / name)
     with pytest.raises(FileExistsError, match=f"has changed since it was written .*{name}"):
@@ -189,7 +189,7 @@ def test_a_completed_shard_that_was_zeroed_is_written_again(source, out, expecte
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda source: (source / "config.json").write_text("[]"),
+        lambda source: (source / "config.json").write_text('{"a": 1}'),
         lambda source: (source / "tokenizer.json").write_text("{}"),
         lambda source: (source / "config.json").unlink(),
         lambda source: swap_in_other_weights(source / "model-0.safetensors"),

@@ -176,7 +176,8 @@ def test_names_stay_text_in_the_terminal_and_the_plot(run, tmp_path):
         for line in ("check {}", "prune {} out --dry-run", "prune {} out --plot plots/p.svg"):
             assert shown in run(line.format("$_$.safetensors") + " --pattern 2:4")[1]
     drawing = (tmp_path / "plots/p.svg").read_text()
-    assert all(text in drawing for text in (shown, "$_$.safetensors", "retained magnitude", "<image"))
+    assert all(text in drawing for text in (shown, "retained magnitude", "<image"))
+    assert "$_$" not in drawing
     assert json.loads((tmp_path / "out/nmsparse.json").read_text())["pruned"][0]["name"] == AWKWARD_NAME
 
 
@@ -232,8 +233,10 @@ def test_the_summary_says_what_a_language_model_has_lost(run, tmp_path):
         for label, text in report["continuation"].items()
     )
     assert "warning" not in output
-    assert re.search(
-        "warning: .*magnitude ruins a language model.*--self-calibration",
-        run("prune lm out --pattern 4:8")[1],
-    )
-    assert "ruins" not in run("prune in other --pattern 4:8")[1]
+
+
+def test_without_the_llm_extra_a_model_is_not_pruned_by_magnitude_unasked(tmp_path):
+    source = save_model(tmp_path / "lm", make_model("llama"))
+    result = run_without(["torch", "transformers"], "prune", source, tmp_path / "out", "--pattern=2:4")
+    assert result.returncode == 1
+    assert re.fullmatch(r"error: .*nmsparse\[llm\].*--method magnitude.*\n", result.stderr)

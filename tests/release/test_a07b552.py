@@ -35,7 +35,7 @@ def test_a_pruned_checkpoint_is_checked_by_its_report_and_loads(job):
 
 @pytest.mark.parametrize("job", MAGNITUDE_JOBS)
 def test_magnitude_pruning_gives_the_same_bytes_and_measures(tmp_path, job):
-    report = prune_checkpoint(FILES / "source", tmp_path / "out", 4, 8, **JOBS[job])
+    report = prune_checkpoint(FILES / "source", tmp_path / "out", 4, 8, method="magnitude", **JOBS[job])
     found, released = contents(tmp_path / "out"), contents(FILES / job)
     del found["nmsparse.json"]
     released_report = json.loads(released.pop("nmsparse.json"))

@@ -1,75 +1,80 @@
-"""What the files of a model folder are called, and which of them hold its weights."""
+"""What the files of a model folder are called, and which of them belong to the model."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from .files import read_json
-from .shards import PICKLE_ADVICE, PICKLE_SUFFIXES, SUFFIX
+from .shards import PICKLE_SUFFIXES, SUFFIX
 
 CONFIG = "config.json"
 INDEX_SUFFIX = f"{SUFFIX}.index.json"
-MAIN_WEIGHTS = f"model{SUFFIX}"
-MAIN_INDEX = f"model{INDEX_SUFFIX}"
+MAIN_WEIGHTS, MAIN_INDEX, PICKLED_WEIGHTS = f"model{SUFFIX}", f"model{INDEX_SUFFIX}", "pytorch_model.bin"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", f"adapter_model{SUFFIX}"
+MODULES = "modules.json"
 REPORT = "nmsparse.json"
-WORK_FOLDER = "nmsparse-unfinished"
+WORK_FOLDER, LOCK = "nmsparse-unfinished", "lock"
 
-# Other copies of the dense weights. Carried over, they could be loaded in place of the pruned ones.
-DENSE_COPIES = (
-    *(f"*{suffix}" for suffix in PICKLE_SUFFIXES),
-    *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.gguf", "*.tflite"),
-    *("*.bin.index.json", "*.h5.index.json", "*.msgpack.index.json"),
-    *("onnx/*", "openvino/*", "coreml/*", "original/*", "checkpoint-*/*"),
+# What transformers, PEFT and sentence-transformers read beside the weights. Each is a glob.
+SETTINGS = (
+    *(CONFIG, "generation_config.json", "params.json", ADAPTER_CONFIG, "quantize_config.json", MODULES),
+    *("sentence_bert_config.json", "config_sentence_transformers.json", "router_config.json"),
+    "custom_generate/*.py",
 )
+PREPROCESSING = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "source.spm", "target.spm"),
+    *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json", "tekken.json", "bpe.codes", "dict.txt"),
+    *("chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json", "emoji.json", "byte_maps.json"),
+    *("word_shape.json", "word_pronunciation.json", "alphabet.json", "speaker_embeddings_path.json"),
+    *("entity_vocab.json", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "tokenizer.model.v*"),
+    *("sentencepiece.model", "spm_char.model", "prophetnet.tokenizer", "additional_chat_templates/*.jinja"),
+    *("language_model/attrs.json", "language_model/*gram*", "speaker_embeddings/*.npy"),
+)
+CARD = (
+    *("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md", "README", "README.txt"),
+    *(
+        "LICEN[CS]E*",
+        "*[-_]LICEN[CS]E*",
+        "[Ll]icen[cs]e",
+        "[Ll]icen[cs]e.*",
+        "NOTICE.*",
+        "Notice*",
+        "COPYING*",
+    ),
+)
+# A module of sentence-transformers, such as 2_Dense, or a processor's second tokenizer.
+_PART_FOLDER = re.compile(r"\d\d?_[A-Z]\w*|(query|document)_\d_\w+|\w+_tokenizer")
+_WEIGHT_SUFFIXES = (SUFFIX, *PICKLE_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
 
 
 def report_path(checkpoint: Path, *, is_file: bool) -> Path:
     return checkpoint.with_suffix(f".{REPORT}") if is_file else checkpoint / REPORT
 
 
-def is_dense_copy(name: str) -> bool:
-    return any(fnmatchcase(name, glob) for glob in DENSE_COPIES)
+def matches(name: str, globs: Iterable[str]) -> bool:
+    """A glob reaches into a folder only if it names one."""
+    return any(fnmatchcase(name, glob) and ("/" in glob) == ("/" in name) for glob in globs)
 
 
-def named_weights(folder: Path, config: Mapping[str, Any]) -> str | None:
-    """The file that the configuration tells transformers to load, if it does."""
-    name = config.get("transformers_weights")
-    if name is None:
-        return None
-    path = PurePosixPath(str(name))
-    if path.is_absolute() or ".." in path.parts or not path.name.endswith((SUFFIX, INDEX_SUFFIX)):
-        advice = f": {PICKLE_ADVICE}" if path.suffix in PICKLE_SUFFIXES else ""
-        raise ValueError(
-            f"{folder / CONFIG} names the weights {name!r}, which is not a {SUFFIX} file or index "
-            f"in its folder{advice}"
-        )
-    return path.as_posix()
+def is_in_part(name: str) -> bool:
+    return "/" in name and bool(_PART_FOLDER.fullmatch(name.partition("/")[0]))
 
 
-def choose_weights(folder: Path, config: Mapping[str, Any], weight_files: Collection[str]) -> list[str]:
-    """One index, or the files with the weights. Those that transformers would load come first."""
-    if named := named_weights(folder, config):
-        return [named]
-    for name in MAIN_WEIGHTS, MAIN_INDEX:
-        if name in weight_files:
-            return [name]
-    indexes = [name for name in weight_files if name.endswith(INDEX_SUFFIX)]
-    if len(indexes) > 1:
-        raise ValueError(f"{folder} holds several shard indexes ({', '.join(indexes)}); keep one to a folder")
-    return indexes or list(weight_files)
+def is_loaded(name: str) -> bool:
+    """Whether loading the model reads this file, apart from the main weights and the model's own code."""
+    if is_in_part(name):
+        return matches(name.rpartition("/")[2], (*SETTINGS, *PREPROCESSING, MAIN_WEIGHTS))
+    return matches(name, (*SETTINGS, *PREPROCESSING))
 
 
-def read_weight_map(index: Path) -> dict[str, str]:
-    """The name of the shard that holds each tensor."""
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{index} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or not name.endswith(SUFFIX) or re.search(r"[/\\:\0]", name):
-            raise ValueError(
-                f"{index} names the shard {name!r}, which is not a {SUFFIX} file in its own folder"
-            )
-    return weight_map
+def anonymous(names: Iterable[str]) -> list[str]:
+    """Files by their folder or their kind, as one's own names are private. Weights keep theirs."""
+
+    def hide(path: PurePosixPath) -> str:
+        if path.suffix in _WEIGHT_SUFFIXES and len(path.parts) <= 2:
+            return path.as_posix()
+        return f"{path.parts[0]}/" if path.parent.name else f"*{path.suffix}"
+
+    return sorted({name if name.endswith("/") else hide(PurePosixPath(name)) for name in names})

@@ -22,6 +22,10 @@ Measures = dict[str, dict[str, Any]]
 """For each sparse tensor, the report's fields that rate it."""
 
 
+class _Disagreement(ValueError):
+    """A report that gives a packed tensor another scheme than its own file does."""
+
+
 @dataclass(frozen=True)
 class History:
     """A checkpoint's report, which is empty if it has none, and its sparse tensors."""
@@ -41,6 +45,7 @@ class History:
     def as_earlier_runs(self, names: Collection[str]) -> tuple[list[dict[str, Any]], Measures]:
         """For a new run's report: the runs so far, and the named tensors' ratings with their run's number."""
         last = {key: self.report.get(key) for key in ("source", "settings")}
+        last |= {"commit": self.report["commit"]} if "commit" in self.report else {}
         runs, ratings = [*self.report.get("earlier_runs", []), last], self.ratings()
         return runs, {name: {"earlier_run": len(runs) - 1} | ratings.get(name, {}) for name in names}
 
@@ -87,6 +92,8 @@ def read_history(checkpoint: Checkpoint) -> History:
     try:
         report = _own_report(checkpoint)
         return History(report, _listed(checkpoint, report, None))
+    except _Disagreement:
+        raise
     except ValueError as error:
         warnings.warn(f"{error}; going on without that report", stacklevel=2)
         return History({}, _listed(checkpoint, {}, None))
@@ -140,6 +147,14 @@ def _listed(checkpoint: Checkpoint, report: Report, pattern: Pattern | None) -> 
         own = pattern or _pattern_of(entry, report, checkpoint)
         scheme = Scheme(*own, entry.get("transposable") is not False)
         sparse[name] = Sparsity(entry["layout"], scheme, name in transposed)
+        in_file = (
+            tensor.encoding.scheme._asdict() if tensor.encoding and tensor.entries[0].crc is not None else {}
+        )
+        if any(entry.get(key, value) != value for key, value in in_file.items()):
+            raise _Disagreement(
+                f"{checkpoint.report} and the weight files disagree about the pattern of {name!r}; if the "
+                "report is from another checkpoint, delete it"
+            )
     for name, tensor in checkpoint.tensors.items():
         if encoding := tensor.encoding:
             scheme = encoding.scheme._replace(n=pattern[0], m=pattern[1]) if pattern else encoding.scheme

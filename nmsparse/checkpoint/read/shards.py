@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,15 @@ import numpy as np
 import safetensors
 
 from ..._core import arrays
+from ...packed import headers
 from .files import CHUNK_BYTES
 
 SUFFIX = ".safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-PICKLE_ADVICE = "pickles can run code and are never loaded; convert the checkpoint to safetensors"
+PICKLE_ADVICE = (
+    "pickles can run code and are never loaded; if you trust the model, convert it to safetensors by "
+    "loading it and calling save_pretrained"
+)
 
 _DTYPES = {"BOOL": "bool", "BF16": arrays.BFLOAT16} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
@@ -39,11 +44,12 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """An array in a file, from the byte `start` on."""
+    """An array in a file, from the byte `start` on. Reading all of it checks its `crc`, if it has one."""
 
     slot: Slot
     path: Path
     start: int
+    crc: int | None
 
     @property
     def is_float(self) -> bool:
@@ -58,9 +64,12 @@ class Entry:
         with self.path.open("rb") as file:
             file.seek(self.start)
             self._require_whole(file.readinto(values.data) == nbytes)
+        if self.crc is not None:
+            headers.require_crc(headers.crc_of(values), self.crc, name, self.path)
         return values.view(arrays.bfloat16() if dtype == "BF16" else _DTYPES[dtype]).reshape(shape)
 
     def chunks(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        crc = 0
         with self.path.open("rb") as file:
             file.seek(self.start)
             for done in range(0, self.slot.nbytes, size):
@@ -68,6 +77,8 @@ class Entry:
                 chunk = file.read(wanted)
                 self._require_whole(len(chunk) == wanted)
                 yield chunk
+                crc = 0 if self.crc is None else zlib.crc32(chunk, crc)
+        headers.require_crc(crc, self.crc, self.slot.name, self.path)
 
     def _require_whole(self, is_whole: bool) -> None:
         if not is_whole:
@@ -81,6 +92,7 @@ class Shard:
     path: Path
     entries: tuple[Entry, ...]
     metadata: dict[str, str] | None
+    description: headers.Description
 
 
 def open_shard(path: Path) -> Shard:
@@ -97,12 +109,12 @@ def open_shard(path: Path) -> Shard:
         header = json.loads(file.read(int.from_bytes(opening[:_LENGTH_BYTES], "little")))
         base = file.tell()
     metadata, entries = header.pop(_METADATA, None), []
+    description, crcs = headers.from_metadata(metadata, path)
     for name, fields in header.items():
         start, stop = fields["data_offsets"]
-        entries.append(
-            Entry(Slot(name, fields["dtype"], tuple(fields["shape"]), stop - start), path, base + start)
-        )
-    return Shard(path, tuple(sorted(entries, key=lambda entry: entry.start)), metadata)
+        slot = Slot(name, fields["dtype"], tuple(fields["shape"]), stop - start)
+        entries.append(Entry(slot, path, base + start, crcs.get(name)))
+    return Shard(path, tuple(sorted(entries, key=lambda entry: entry.start)), metadata, description)
 
 
 def make_slot(name: str, dtype: str, shape: tuple[int, ...]) -> Slot:

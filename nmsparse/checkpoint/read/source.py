@@ -1,24 +1,28 @@
 """Opening a checkpoint: one safetensors file, a model folder or a hub name."""
 
 import os
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...packed.encodings import is_ours
 from . import filenames, hub
-from .filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX_SUFFIX, REPORT, WORK_FOLDER
+from .filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX_SUFFIX, LOCK, REPORT, WORK_FOLDER
 from .files import Stamps, read_json, stamp
-from .shards import PICKLE_ADVICE, PICKLE_SUFFIXES, SUFFIX, Shard, open_shard
+from .folder import Folder, choose_files, list_files
+from .shards import Shard, open_shard
 from .tensors import CONFIG_KEY, Tensor, described_in, find_tensors
+
+# With one of these, a configuration is a model's: for transformers, its own code, timm or diffusers.
+_MODEL_KEYS = {"model_type", "architectures", "auto_map", "architecture", "_class_name"}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint on disk. `index`, `side_files` and `left_out` are relative to its folder.
 
-    `stamps` has every file that a job reads or copies, as it was before any of them was opened.
+    `stamps` has every file that a job reads or copies, as it was before it was opened. `origin` has the
+    report's `source`, and for a model from the hub its `revision` and `commit`.
     """
 
     path: Path
@@ -29,6 +33,7 @@ class Checkpoint:
     index: str | None = None
     side_files: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
+    origin: dict[str, str | None] = field(default_factory=lambda: {"source": None})
 
     @property
     def is_folder(self) -> bool:
@@ -37,6 +42,11 @@ class Checkpoint:
     @property
     def has_config(self) -> bool:
         return CONFIG in self.side_files
+
+    @property
+    def is_model(self) -> bool:
+        """Whether it is more than bare tensors."""
+        return not _MODEL_KEYS.isdisjoint(self.config)
 
     @property
     def has_adapter(self) -> bool:
@@ -56,8 +66,7 @@ class Checkpoint:
             )
 
     def require_unquantised(self) -> None:
-        """Also refuses a configuration that cannot be read."""
-        description = read_json(self.path / CONFIG).get(CONFIG_KEY) if self.has_config else None
+        description = self.config.get(CONFIG_KEY)
         if description is not None and not is_ours(description):
             raise ValueError(f"{self.path} is quantised; prune the floating-point model, then quantise it")
 
@@ -85,12 +94,18 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     if not path.exists():
         if not hub.is_hub_name(name):
             raise FileNotFoundError(f"{name} does not exist")
-        path = hub.download(name, revision)
-    elif revision is not None:
+        checkpoint = _open_folder(hub.open_repository(name, revision))
+        origin = {"source": name, "revision": revision, "commit": checkpoint.path.name}
+        return replace(checkpoint, origin={key: value for key, value in origin.items() if value})
+    if revision is not None:
         raise ValueError(f"a revision is for a hub name, but {name} is a path on this machine")
     if path.name.endswith(INDEX_SUFFIX):
         path = path.parent
-    return _open_folder(path) if path.is_dir() else _open_file(path)
+    if not path.is_dir():
+        return _open_file(path)
+    if any(each.name != LOCK for each in (path / WORK_FOLDER).glob("*")):
+        raise ValueError(f"{path} is unfinished; run its `nmsparse` command again to finish it")
+    return _open_folder(Folder(path, [name for name in list_files(path) if not name.startswith(WORK_FOLDER)]))
 
 
 def _open_file(path: Path) -> Checkpoint:
@@ -101,58 +116,18 @@ def _open_file(path: Path) -> Checkpoint:
     return Checkpoint(path, shards, find_tensors(shards, described_in({}, shards, path), path), stamps)
 
 
-def _open_folder(folder: Path) -> Checkpoint:
-    if (folder / WORK_FOLDER).exists():
-        raise ValueError(f"{folder} is unfinished; run its `nmsparse` command again to finish it")
-    files = _list_files(folder)
-    stamps = {name: stamp(folder / name) for name in files if (folder / name).is_file()}
-    config: dict[str, Any] = {}
-    if CONFIG in stamps:
-        with suppress(ValueError):  # only running or packing the model needs it, and those say so
-            config = read_json(folder / CONFIG)
-    weight_files = [name for name in files if "/" not in name and name.endswith((SUFFIX, INDEX_SUFFIX))]
-    chosen = filenames.choose_weights(folder, config, weight_files)
-    index = next((name for name in chosen if name.endswith(INDEX_SUFFIX)), None)
-    weight_map = filenames.read_weight_map(folder / index) if index else {}
-    shard_names = sorted(set(weight_map.values())) or chosen
-    if missing := [name for name in shard_names if name not in stamps]:
-        raise FileNotFoundError(f"{folder / missing[0]}, which should hold weights, is missing")
-    if not shard_names:
-        pickles = [name for name in files if name.endswith(PICKLE_SUFFIXES)]
-        advice = f", only {pickles[0]}: {PICKLE_ADVICE}" if pickles else ""
-        raise ValueError(f"{folder} holds no {SUFFIX} file{advice}")
-    shards = tuple(open_shard(folder / name) for name in shard_names)
+def _open_folder(folder: Folder) -> Checkpoint:
+    config, index, weight_map, shard_names, side_files, left_out = choose_files(folder)
+    for path in folder.get_all([*side_files, *filter(folder.has, [REPORT])]):
+        if path.name.endswith("config.json"):
+            read_json(path)  # The job's last step reads it, so refuse a damaged one now.
+    shards, path = tuple(map(open_shard, folder.get_all(shard_names))), folder.path
     if index:
-        _check_index(folder / index, weight_map, shards)
-
-    needed = {index, ADAPTER_WEIGHTS if ADAPTER_CONFIG in files else None}
-    others = [name for name in files if name not in shard_names and name != REPORT]
-    left_out = tuple(
-        name
-        for name in others
-        if name not in stamps
-        or (name not in needed and (name in weight_files or filenames.is_dense_copy(name)))
-    )
+        _check_index(path / index, weight_map, shards)
+    tensors = find_tensors(shards, described_in(config, shards, path / CONFIG), path)
     return Checkpoint(
-        folder,
-        shards,
-        find_tensors(shards, described_in(config, shards, folder / CONFIG), folder),
-        {folder / name: stamps[name] for name in stamps if name not in left_out},
-        config,
-        index,
-        tuple(name for name in others if name not in left_out),
-        left_out,
+        path, shards, tensors, dict(sorted(folder.stamps.items())), config, index, side_files, left_out
     )
-
-
-def _list_files(folder: Path) -> list[str]:
-    """Every file below `folder`, but for hidden ones such as .git. A linked folder counts as one file."""
-    files = []
-    for parent, folders, leaves in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        leaves += [name for name in folders if Path(parent, name).is_symlink()]
-        files += [Path(parent, name) for name in leaves if not name.startswith(".")]
-    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def _check_index(index: Path, weight_map: dict[str, str], shards: tuple[Shard, ...]) -> None:

@@ -1,6 +1,5 @@
 """A checkpoint's tensors, each made of one array in a file or, if it is compressed, of several."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,12 +10,11 @@ import numpy as np
 
 from ..._core.bundle import Pruned
 from ...masks import apply_mask
-from ...packed import encodings
+from ...packed import encodings, headers
 from ...packed.encodings import Encoding
 from .shards import Entry, Shard, Slot, make_slot
 
 CONFIG_KEY = "quantization_config"
-METADATA_KEY = "nmsparse"  # holds the description where there is no config.json
 
 Encodings = Mapping[str, Encoding]
 """The tensors that are compressed; all others are dense."""
@@ -81,23 +79,14 @@ class Tensor:
 
 def described_in(config: Mapping[str, Any], shards: Iterable[Shard], config_path: Path) -> Encodings:
     """The encodings that a configuration and the shards' headers describe."""
-    descriptions = [(config[CONFIG_KEY], config_path)] if encodings.is_ours(config.get(CONFIG_KEY)) else []
-    for shard in shards:
-        if text := (shard.metadata or {}).get(METADATA_KEY):
-            try:
-                descriptions.append((dict(json.loads(text)), shard.path))
-            except (ValueError, TypeError):
-                raise ValueError(f"{shard.path} is damaged: its list of packed tensors is not JSON") from None
-    found: dict[str, Encoding] = {}
-    for description, where in descriptions:
-        tensors, layers = encodings.contents(description, where)
-        if layers:
-            raise ValueError(
-                f"{where} has layers that only nmsparse.transformers loads, such as {next(iter(layers))!r}; "
-                "save the model after restore(), or with PackedLinear layers alone"
-            )
-        found |= tensors
-    return found
+    by_file = {shard.path: shard.description for shard in shards}
+    tensors, layers = headers.reconcile(config.get(CONFIG_KEY), config_path, by_file)
+    if layers:
+        raise ValueError(
+            f"{config_path.parent} has layers that only nmsparse.transformers loads, such as "
+            f"{next(iter(layers))!r}; save the model after restore(), or with PackedLinear layers alone"
+        )
+    return tensors
 
 
 def find_tensors(shards: Iterable[Shard], described: Encodings, where: Path) -> dict[str, Tensor]:
@@ -108,15 +97,15 @@ def find_tensors(shards: Iterable[Shard], described: Encodings, where: Path) -> 
         if entries.setdefault(name, entry) is not entry:
             raise ValueError(f"{name!r} is in both {entries[name].path} and {entry.path.name}; name one file")
     tensors = {name: Tensor((entry,)) for name, entry in entries.items()}
-    headers = {name: (entry.slot.dtype, entry.slot.shape) for name, entry in entries.items()}
+    outlines = {name: (entry.slot.dtype, entry.slot.shape) for name, entry in entries.items()}
     for name, encoding in described.items():
-        encoding.check_headers(headers, name, where)
+        encoding.check_headers(outlines, name, where)
         keys = list(encoding.keys(name).values())
         tensors[name] = Tensor(tuple(entries[key] for key in keys), encoding)
         for key in keys[1:]:
             del tensors[key]
     for name in tensors:
-        if name not in described and encodings.looks_packed(headers, name):
+        if name not in described and encodings.looks_packed(outlines, name):
             raise ValueError(
                 f"{name!r} in {entries[name].path} is packed, but nothing describes it; name the folder that "
                 "has its config.json"

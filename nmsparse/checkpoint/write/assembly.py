@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from ...packed import encodings
+from ...packed.headers import METADATA_KEY
 from ..read.filenames import CONFIG
 from ..read.files import read_json
 from ..read.history import Measures, Report
 from ..read.selection import Sparsity, choose_encodings
 from ..read.shards import Shard
 from ..read.source import Checkpoint
-from ..read.tensors import CONFIG_KEY, METADATA_KEY, Tensor
+from ..read.tensors import CONFIG_KEY, Tensor
 from .destination import Destination
 from .magnitude import by_magnitude
+from .privacy import without_paths
 from .report import make_report
 from .writer import FileJob, write_file, write_files
 
@@ -60,7 +62,7 @@ class Assembly:
             if self._source.is_written(shard):
                 tensors = [self.tensors[tensor.name] for tensor in self._source.tensors_in(shard)]
                 paths = self._target.staged(number), self._target.receipt(number)
-                yield shard, self._job(tensors, *paths, self._metadata(shard, tensors))
+                yield shard, self._job(tensors, *paths, _others_metadata(shard))
 
     def write_shards(
         self, on_progress: Callable[[int, int], None], solver: str = "exact", executor: Executor | None = None
@@ -97,8 +99,7 @@ class Assembly:
         }
         files = self._checksums | self._target.stage_side_files(self._rewritten_files())
         report["files"] = dict(sorted(files.items()))
-        self._target.publish(report)
-        return report
+        return self._target.publish(report)
 
     def report(self, job: Mapping[str, Any], skipped: Mapping[str, str], measures: Measures) -> Report:
         details = {}
@@ -121,36 +122,43 @@ class Assembly:
             receipt,
             metadata,
             frozenset(self.to_prune.intersection(names)),
+            is_sealed=bool(self._encodings),
         )
 
-    def _metadata(self, shard: Shard, tensors: list[Tensor]) -> dict[str, str] | None:
-        metadata = shard.metadata
-        if metadata and METADATA_KEY in metadata:
-            metadata = {key: text for key, text in metadata.items() if key != METADATA_KEY} or None
-        own = {t.name: self._encodings[t.name] for t in tensors if t.name in self._encodings}
-        if own and not self._source.has_config:
-            return (metadata or {}) | {METADATA_KEY: json.dumps(encodings.describe(own))}
-        return metadata
-
     def _rewritten_files(self) -> dict[str, bytes]:
-        """The index and the configuration, unless the model is dense and stays so."""
+        """The side files that change: by the encodings, or because they note a path of the user's."""
         source, files = self._source, {}
-        if not self._encodings and not any(tensor.encoding for tensor in source.tensors.values()):
-            return {}
-        if source.has_config:
-            files[CONFIG] = config = read_json(source.path / CONFIG)
-            config.pop(CONFIG_KEY, None)
-            if self._encodings:
-                config[CONFIG_KEY] = encodings.describe(self._encodings)
-        if source.index:
-            homes = {
-                slot: source.name_of(shard)
-                for shard, job in self.shard_jobs()
-                for tensor in job.tensors
-                for slot in tensor.slots(self._encodings.get(tensor.name))
-            }
-            files[source.index] = index = read_json(source.path / source.index)
-            size = {"total_size": sum(slot.nbytes for slot in homes)}
-            index["metadata"] = index["metadata"] | size if isinstance(index.get("metadata"), dict) else size
-            index["weight_map"] = {slot.name: homes[slot] for slot in sorted(homes)}
-        return {name: json.dumps(content, indent=2).encode() + b"\n" for name, content in files.items()}
+        for name in source.side_files:
+            if name == source.index or name.endswith("config.json"):
+                before = read_json(source.path / name)
+                after = without_paths(before)
+                if self._encodings or any(tensor.encoding for tensor in source.tensors.values()):
+                    after = {CONFIG: self._config, source.index: self._index}.get(name, dict)(after)
+                if after != before:
+                    files[name] = json.dumps(after, indent=2).encode() + b"\n"
+        return files
+
+    def _config(self, config: dict[str, Any]) -> dict[str, Any]:
+        others = {key: value for key, value in config.items() if key != CONFIG_KEY}
+        return others | ({CONFIG_KEY: encodings.describe(self._encodings)} if self._encodings else {})
+
+    def _index(self, index: dict[str, Any]) -> dict[str, Any]:
+        homes = {
+            slot: self._source.name_of(shard)
+            for shard, job in self.shard_jobs()
+            for tensor in job.tensors
+            for slot in tensor.slots(self._encodings.get(tensor.name))
+        }
+        metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+        metadata = metadata | {"total_size": sum(slot.nbytes for slot in homes)}
+        return index | {
+            "metadata": metadata,
+            "weight_map": {slot.name: homes[slot] for slot in sorted(homes)},
+        }
+
+
+def _others_metadata(shard: Shard) -> dict[str, str] | None:
+    """What its header holds beside our description, which the writer makes anew."""
+    if not shard.metadata or METADATA_KEY not in shard.metadata:
+        return shard.metadata
+    return {key: text for key, text in shard.metadata.items() if key != METADATA_KEY} or None

@@ -20,13 +20,30 @@ from typing import Any
 
 import filelock
 
-from ..read.filenames import CONFIG, INDEX_SUFFIX, MAIN_INDEX, MAIN_WEIGHTS, WORK_FOLDER, report_path
+from ..read import filenames
+from ..read.filenames import (
+    CONFIG,
+    INDEX_SUFFIX,
+    LOCK,
+    MAIN_INDEX,
+    MAIN_WEIGHTS,
+    PICKLED_WEIGHTS,
+    WORK_FOLDER,
+    report_path,
+)
 from ..read.files import checksum, read_json, require_unchanged
+from ..read.folder import list_files
+from ..read.history import Report, read_report
 from ..read.shards import SUFFIX, Shard
 from ..read.source import Checkpoint
 from .atomic import TEMPORARY_SUFFIX, atomic_file, write_json
+from .privacy import public_report
 
-_LOADED_BY_DEFAULT = (MAIN_WEIGHTS, MAIN_INDEX, f"model-*-of-*{SUFFIX}")
+_ADAPTER = ("adapter_config.json", "adapter_model.*")
+_OLD_WEIGHTS = (
+    *(MAIN_WEIGHTS, MAIN_INDEX, f"model-*-of-*{SUFFIX}", "tf_model.h5", "flax_model.msgpack"),
+    *(PICKLED_WEIGHTS, f"{PICKLED_WEIGHTS}.index.json", "pytorch_model-*-of-*.bin"),
+)
 _RECEIPT = ".receipt"
 
 
@@ -70,7 +87,7 @@ class Destination:
         if not force:
             self._refuse_others_work(fingerprint)
         self._work.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._work / "lock")
+        lock = filelock.FileLock(self._work / LOCK)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -91,6 +108,8 @@ class Destination:
             raise
         finally:
             lock.release()
+            if not self._job.exists():  # On Windows, an open lock has kept its folder from being removed.
+                self._remove_empty_folders()
 
     def stage_side_files(self, rewritten: Mapping[str, bytes]) -> dict[str, Any]:
         """Copy the source's other files, or write their `rewritten` content. Returns their checksums."""
@@ -105,7 +124,7 @@ class Destination:
             checksums[name] = checksum(self.staged(number, "side"))
         return checksums
 
-    def publish(self, report: dict[str, Any]) -> None:
+    def publish(self, report: Report) -> Report:
         """Move everything into place. What makes the folder a model goes last, after all that can fail."""
         require_unchanged(self._source.stamps)
         side_files = enumerate(self._source.side_files)
@@ -115,13 +134,21 @@ class Destination:
                 moves.append((self.staged(number), self.published(shard)))
         for _, final in moves:
             final.parent.mkdir(parents=True, exist_ok=True)
-        write_json(self._work / "report.json", report)
+        write_json(self._work / "report.json", public_report(report))
         moves.sort(key=lambda move: (move[1] == self.path / CONFIG, move[1].name.endswith(INDEX_SUFFIX)))
         for staged, final in [*moves, (self._work / "report.json", self.report)]:
             staged.replace(final)
         shutil.rmtree(self._work / "replaced", ignore_errors=True)
         self._job.unlink()  # from here on the job is finished
         self.remove_work_folder()
+        return self.read_report()
+
+    def read_report(self) -> Report:
+        """The stored one, with the names of the files that were left out, which only the user may see."""
+        return read_report(self.report) | {"left_out_files": list(self._source.left_out)}
+
+    def rewrite_report(self, report: Report) -> None:
+        write_json(self.report, public_report(report))
 
     def remove_work_folder(self) -> None:
         shutil.rmtree(self._work, ignore_errors=True)
@@ -133,7 +160,7 @@ class Destination:
             )
         if not self._is_file and self.path.exists() and not self.path.is_dir():
             raise FileExistsError(f"{self.path} is a file; name a folder, or a file that ends in {SUFFIX}")
-        for path in self._in_the_way():
+        for path in self._written():
             if path.is_dir() and not path.is_symlink():
                 raise FileExistsError(f"{path} is a folder, which not even --force replaces")
 
@@ -185,16 +212,30 @@ class Destination:
                 path.replace(aside)
         write_json(self._job, {"job": fingerprint})
 
+    def _written(self) -> list[Path]:
+        side_files = [] if self._is_file else [self.path / name for name in self._source.side_files]
+        return [self.report, *side_files, *map(self.published, self._source.shards)]
+
     def _in_the_way(self) -> list[Path]:
-        """The files that we write, and old weights that a loader could take for ours."""
-        if self._is_file:
-            return [self.report, self.path]
-        paths = [self.report, *(self.path / name for name in self._source.side_files)]
-        paths += map(self.published, self._source.shards)
-        if self._source.is_folder:
-            paths += (path for glob in _LOADED_BY_DEFAULT for path in self.path.glob(glob))
+        """The files that we write, and those of an older model, which a loader would take for ours."""
+        older = [] if self._is_file else [path for glob in _ADAPTER for path in self.path.glob(glob)]
+        older += self._older_model() if self._source.is_folder else ()
+        paths = self._written() + [path for path in older if not path.is_dir()]
         # What makes the folder a model goes first.
         return sorted(paths, key=lambda path: (path != self.report, path.name != CONFIG))
+
+    def _older_model(self) -> Iterator[Path]:
+        """What a loader reads, and whatever else an earlier job wrote here and nobody has changed."""
+        yield from (path for glob in _OLD_WEIGHTS for path in self.path.glob(glob))
+        written = {}
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            written = dict(read_json(self.report).get("files", {}))
+        for name in list_files(self.path):
+            path = self.path / name
+            if path.is_file() and (
+                filenames.is_loaded(name) or (name in written and checksum(path) == written[name])
+            ):
+                yield path
 
     def _give_up(self) -> None:
         """With no work to keep, put things back as they were, so that the next command needs no force."""
@@ -203,8 +244,14 @@ class Destination:
             for aside in (Path(parent, name) for name in names):
                 aside.replace(self._work.parent / aside.relative_to(replaced))
         self.remove_work_folder()
-        if not self._is_file:
-            with suppress(OSError):  # it is not empty
+
+    def _remove_empty_folders(self) -> None:
+        """Either call fails if another run has come to use the folder."""
+        with suppress(OSError):
+            if self._work.exists():
+                (self._work / LOCK).unlink(missing_ok=True)
+                self._work.rmdir()
+            if not self._is_file:
                 self.path.rmdir()
 
 

@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from ..read.filenames import CARD, matches
 from ..read.files import checksum
-from ..read.history import Report, read_report
+from ..read.history import Report
 from ..read.selection import Sparsity
 from ..read.source import Checkpoint
 from .destination import Destination
@@ -21,28 +22,34 @@ def fingerprint(source: Checkpoint, sparse: Mapping[str, Sparsity], settings: Ma
 
     Reading every shard would double a job's traffic, so a shard counts by its size, its time and the start
     of each of its arrays. The last tells two models apart whose files were given one time, as in an image.
+    On the hub its blob's name stands for its time. The card and the commit do not count.
     """
     samples = {}
     for shard in source.shards:
         starts = (next(entry.chunks(_SAMPLE_BYTES), b"") for entry in shard.entries)
         samples[source.name_of(shard)] = zlib.crc32(b"".join(starts))
-    shard_paths = {shard.path for shard in source.shards}
-    others = {os.path.relpath(p, source.path): checksum(p) for p in source.stamps if p not in shard_paths}
-    shards = {source.name_of(shard): source.stamps[shard.path][:2] for shard in source.shards}
+    unused = {shard.path for shard in source.shards}
+    unused |= {source.path / name for name in source.side_files if matches(name, CARD)}
+    others = {os.path.relpath(p, source.path): checksum(p) for p in source.stamps if p not in unused}
+    shards: dict[str, Any] = {source.name_of(shard): source.stamps[shard.path][:2] for shard in source.shards}
+    place = source.origin["source"] or os.fspath(source.path.resolve())
+    if source.origin["source"]:
+        shards = {source.name_of(s): (source.stamps[s.path][0], s.path.resolve().name) for s in source.shards}
     tensors = {name: [each.layout, *each.scheme, each.transposed] for name, each in sparse.items()}
-    identity = [os.fspath(source.path.resolve()), shards, samples, others, tensors, settings]
+    identity = [place, shards, samples, others, tensors, settings]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
-def finished_report(source: Checkpoint, target: Destination, job: str) -> Report | None:
+def finished_report(target: Destination, job: str) -> Report | None:
     """The report of this job if it was finished at `target`, after verifying what it wrote."""
     if target.finished_job() != job:
         return None
-    report = read_report(target.report)
-    paths = [target.published(shard) for shard in source.shards if source.is_written(shard)]
+    report = target.read_report()
     try:
-        for path in paths + [target.path / name for name in source.side_files]:
-            if checksum(path) != report.get("files", {}).get(target.name_of(path)):
+        if not report.get("files"):
+            raise ValueError("its report lists no files")
+        for name, written in report["files"].items():
+            if checksum(path := target.report.parent / name) != written:
                 raise ValueError(f"{path} does not match its checksum in the report")
     except (FileNotFoundError, ValueError) as error:
         raise FileExistsError(

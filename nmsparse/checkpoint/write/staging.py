@@ -51,7 +51,7 @@ class CalibratedJob:
         output = Staging(assembly, target, self._match, is_distilled=self.corpus.options.distill > 0)
         windows = calibrate(dense, self.corpus, self._match.weights, pruner, output, on_step)
         pruned = make_runner(self._model, assembly.tensors, self._device)
-        return compare(dense, pruned, self._tokenizer, windows, phase(on_step, COMPARING))
+        return compare(dense, pruned, self._tokenizer, windows.held_out, phase(on_step, COMPARING))
 
 
 class Staging(Output):

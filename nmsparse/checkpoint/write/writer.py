@@ -2,20 +2,21 @@
 
 import operator
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, as_completed, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..._core.bundle import Pruned
-from ...packed.encodings import Encoding
+from ...packed import headers
+from ...packed.encodings import Encoding, describe
 from ..read.files import Stamps, checksum, read_json, require_unchanged
 from ..read.history import Measures
 from ..read.selection import Sparsity
-from ..read.shards import make_header, open_shard
+from ..read.shards import Slot, make_header, open_shard
 from ..read.tensors import Encodings, Tensor, find_tensors
 from .atomic import atomic_file, write_json
 
@@ -31,6 +32,7 @@ class FileJob:
 
     Of `tensors`, those in `sparse` end up with that pattern: by pruning if they are in `to_prune`, and
     else because they have it already. `stamps` has the files that the result depends on.
+    A sealed file describes its own encodings, and has a checksum of each array.
     """
 
     tensors: tuple[Tensor, ...]
@@ -41,10 +43,15 @@ class FileJob:
     receipt: Path
     metadata: dict[str, str] | None
     to_prune: frozenset[str]
+    is_sealed: bool
 
     def changes(self, tensor: Tensor) -> bool:
         """Whether the tensor is pruned or encoded anew, rather than copied."""
         return tensor.name in self.to_prune or self.encodings.get(tensor.name) != tensor.encoding
+
+    def header(self, slots: Sequence[Slot], crcs: Mapping[str, int]) -> tuple[bytes, dict[str, int]]:
+        seal = headers.to_metadata(describe(self.encodings), crcs) if self.is_sealed else {}
+        return make_header(slots, (self.metadata or {}) | seal if seal else self.metadata)
 
     def saved_tensors(self) -> dict[str, Tensor]:
         return find_tensors([open_shard(self.output)], self.encodings, self.output)
@@ -63,9 +70,11 @@ def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambd
     slots = [tensor.slots(job.encodings.get(tensor.name)) for tensor in job.tensors]
     # Further parts go last, and those of bytes very last, so that they leave the other arrays aligned.
     further = sorted((slot for own in slots for slot in own[1:]), key=lambda slot: slot.dtype == "U8")
-    header, positions = make_header([own[0] for own in slots] + further, job.metadata)
+    ordered = [own[0] for own in slots] + further
+    stored_crcs = {slot.name: 0 for slot in ordered}
+    positions = job.header(ordered, stored_crcs)[1]
     measures: Measures = {name: {} for name in job.sparse}
-    crcs: dict[str, list[int]] = {}
+    decoded_crcs: dict[str, list[int]] = {}
 
     def chunks_by_slot(tensor: Tensor) -> list[Iterable[bytes | memoryview]]:
         name, encoding = tensor.name, job.encodings.get(tensor.name)
@@ -77,23 +86,24 @@ def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambd
             pruned = tensor.read_pruned()
         if not encoding:
             return [[_bytes_of(pruned.to_dense())]]
-        crcs[name] = _crcs_of(pruned)
+        decoded_crcs[name] = _crcs_of(pruned)
         return [[_bytes_of(array)] for array in _encode(name, pruned, encoding)]
 
     with atomic_file(job.output) as file:
-        file.write(header)
         for tensor, own in zip(job.tensors, slots, strict=True):
             for chunks, slot in zip(chunks_by_slot(tensor), own, strict=True):
                 file.seek(positions[slot.name])
-                file.writelines(chunks)
+                stored_crcs[slot.name] = _write(chunks, file, with_crc=job.is_sealed)
                 del chunks  # before the next tensor is read
             if job.changes(tensor):
                 on_tensor()
+        file.seek(0)
+        file.write(job.header(ordered, stored_crcs)[0])
     saved = job.saved_tensors()
     if [*map(_outline, saved.values())] != [*map(_outline, job.tensors)]:
         raise ValueError(f"{job.output} does not hold the source's tensors")
     for name, sparsity in job.sparse.items():
-        measures[name] = {"zeros": _verify(saved[name], sparsity, crcs.get(name))} | measures[name]
+        measures[name] = {"zeros": _verify(saved[name], sparsity, decoded_crcs.get(name))} | measures[name]
     require_unchanged(job.stamps)
     receipt = {"checksum": checksum(job.output), "measures": measures}
     write_json(job.receipt, receipt)
@@ -118,6 +128,14 @@ def write_files(
         for future in futures:
             future.cancel()
     return {key: future.result() for future, key in futures.items()}
+
+
+def _write(chunks: Iterable[bytes | memoryview], file: BinaryIO, *, with_crc: bool) -> int:
+    crc = 0
+    for chunk in chunks:
+        file.write(chunk)
+        crc = zlib.crc32(chunk, crc) if with_crc else 0
+    return crc
 
 
 def _encode(name: str, pruned: Pruned, encoding: Encoding) -> list[np.ndarray]:
@@ -145,7 +163,7 @@ def _verify(tensor: Tensor, sparsity: Sparsity, crcs: list[int] | None) -> int:
 
 
 def _crcs_of(pruned: Pruned) -> list[int]:
-    return [zlib.crc32(_bytes_of(array)) for array in pruned.arrays().values() if array is not pruned.mask]
+    return [headers.crc_of(array) for array in pruned.arrays().values() if array is not pruned.mask]
 
 
 def _bytes_of(array: np.ndarray) -> memoryview:

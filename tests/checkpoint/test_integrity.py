@@ -1,0 +1,83 @@
+"""A packed file describes and checks itself."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from nmsparse.checkpoint import check_checkpoint, pack_checkpoint, prune_checkpoint, unpack_checkpoint
+from nmsparse.checkpoint.read.shards import open_shard
+from tests.tiny_models import make_model, save_model, stored_tensors
+
+NAME = "model.layers.1.mlp.up_proj.weight"
+COMMANDS = {
+    "check": lambda source, _: check_checkpoint(source, 2, 4),
+    "unpack": unpack_checkpoint,
+    "pack": pack_checkpoint,
+    "prune": lambda *paths: prune_checkpoint(*paths, 1, 4, method="magnitude", include="q_proj", packed=True),
+}
+
+
+@pytest.fixture
+def packed(tmp_path):
+    source = save_model(tmp_path / "in", make_model("llama").bfloat16(), max_shard_size="12kB")
+    prune_checkpoint(source, tmp_path / "packed", 2, 4, method="magnitude", packed=True)
+    return tmp_path / "packed"
+
+
+def clear_a_bit(folder, key):
+    """In a bitmap, that leaves the pattern whole."""
+    entries = (entry for path in folder.glob("*.safetensors") for entry in open_shard(path).entries)
+    entry = next(entry for entry in entries if entry.slot.name == key)
+    content = np.memmap(entry.path, mode="r+", offset=entry.start)
+    place = np.flatnonzero(content)[0]
+    content[place] &= content[place] - 1
+    content.flush()
+
+
+def describe_otherwise(folder, how):
+    config = json.loads((folder / "config.json").read_text())
+    tensors = config["quantization_config"]["packed"]
+    if how == "pattern":  # with the same shapes, and true of the bitmap
+        tensors[NAME] |= {"n": 8, "m": 16}
+    elif how == "unlisted":
+        del tensors[NAME]
+    else:
+        tensors["lm_head.weight"] = tensors[NAME]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("key", [NAME, f"{NAME}_bitmap", "model.norm.weight"])
+def test_every_command_refuses_a_flipped_bit(tmp_path, packed, command, key):
+    (packed / "nmsparse.json").unlink()
+    clear_a_bit(packed, key)
+    with pytest.raises(ValueError, match=f"'{key}' in .* does not match its checksum"):
+        COMMANDS[command](packed, tmp_path / "out")
+    assert not (tmp_path / "out/config.json").exists()
+
+
+def test_it_survives_a_rewritten_configuration_and_a_lost_report(tmp_path, packed):
+    expected = check_checkpoint(packed, 2, 4)
+    unpack_checkpoint(packed, tmp_path / "expected")
+    shutil.copy(tmp_path / "in/config.json", packed)
+    (packed / "nmsparse.json").unlink()
+    assert check_checkpoint(packed, 2, 4) == expected
+    unpack_checkpoint(packed, tmp_path / "out")
+    assert stored_tensors(tmp_path / "out") == stored_tensors(tmp_path / "expected")
+
+
+@pytest.mark.parametrize("how", ["pattern", "unlisted", "added"])
+def test_a_configuration_that_disagrees_is_an_error(packed, how):
+    describe_otherwise(packed, how)
+    with pytest.raises(ValueError, match=r"config\.json and the weight files disagree"):
+        check_checkpoint(packed, 8, 16)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_report_that_disagrees_is_an_error(tmp_path, packed, command):
+    prune_checkpoint(tmp_path / "in", tmp_path / "other", 4, 8, method="magnitude", packed=True)
+    shutil.copy(tmp_path / "other/nmsparse.json", packed)
+    with pytest.raises(ValueError, match=r"nmsparse\.json and the weight files disagree"):
+        COMMANDS[command](packed, tmp_path / "out")
