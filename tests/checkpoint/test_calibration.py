@@ -270,7 +270,9 @@ def load(folder):
 
 
 @torch.no_grad()
-def test_the_report_says_what_was_lost(tmp_path, prune):
+def test_the_report_says_what_was_lost(tmp_path, prune, monkeypatch):
+    for module in "_calibration.metrics", "checkpoint.write.privacy":
+        monkeypatch.setattr(f"nmsparse.{module}.PROMPTS", ("", "w3 w5 w1"))  # words that the model knows
     save_model(tmp_path / "in", make_model("llama"))
     report, tokenizer = prune(windows=8), make_tokenizer()
     held_out = torch.tensor(tokenizer(make_text())["input_ids"][8 * 32 : 12 * 32]).reshape(4, 32)
@@ -280,12 +282,12 @@ def test_the_report_says_what_was_lost(tmp_path, prune):
     )
     kl = pytest.approx(float(torch.distributions.kl_divergence(before, after).mean()), rel=1e-3)
     assert report["divergence"] == {"kl": kl, "windows": 4, "window_length": 32}
-    assert report["continuation"] == {"prompt": tokenizer.decode(held_out[0, :16])} | {
-        when: tokenizer.decode(
-            model.generate(held_out[:1, :16], max_new_tokens=16)[0, 16:], skip_special_tokens=True
-        )
+    prompt = torch.tensor([tokenizer("w3 w5 w1")["input_ids"]])
+    assert report["continuation"] == {"prompt": "w3 w5 w1"} | {
+        when: tokenizer.decode(model.generate(prompt, max_new_tokens=16)[0, 3:], skip_special_tokens=True)
         for when, model in models.items()
     }
+    assert report["continuation"]["before"]
     assert prune("all", windows=37)["divergence"] is None
 
 

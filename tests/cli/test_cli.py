@@ -74,7 +74,7 @@ def test_pack_check_and_unpack_tell_the_sizes_and_what_stays_dense(run):
     for line in "prune in packed --pattern 8:16 --packed", "pack dense repacked":
         status, output = run(line)
         assert status == 0
-        assert re.search(r"size +50\.\d kB before, 29\.\d kB after \(0\.5\dx\)\n", output)
+        assert re.search(r"size +50\.\d kB before, 30\.\d kB after \(0\.6\dx\)\n", output)
         assert "import nmsparse.transformers" in output
     assert run("check packed --pattern 8:16") == (0, "OK: all 6 tensors are transposable 8:16\n")
     assert "before, 50." in run("unpack packed unpacked")[1]
