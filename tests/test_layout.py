@@ -22,7 +22,7 @@ ROWS = [
     "_calibration",
     "_hf",
     "torch jax",
-    "pruning",
+    "pruning _files",
     "masks kronecker packed",
     "_dispatch",
     "_cpu _cuda",

@@ -20,6 +20,7 @@ from typing import Any
 
 import filelock
 
+from ..._files.atomic import TEMPORARY_SUFFIX, atomic_file, write_json
 from ..read import filenames
 from ..read.filenames import (
     CONFIG,
@@ -36,7 +37,6 @@ from ..read.folder import list_files
 from ..read.history import Report, read_report
 from ..read.shards import SUFFIX, Shard
 from ..read.source import Checkpoint
-from .atomic import TEMPORARY_SUFFIX, atomic_file, write_json
 from .privacy import public_report
 
 _ADAPTER = ("adapter_config.json", "adapter_model.*")

@@ -18,6 +18,7 @@ from ..._calibration.pipeline import calibrate
 from ..._calibration.trace.runner import choose_device
 from ..._core import arrays
 from ..._core.bundle import Pruned
+from ..._files.atomic import atomic_file, write_json
 from ...pruning.pruner import KINDS, Pruner
 from ...torch._state import State, to_host
 from ..read.history import Measures
@@ -26,7 +27,6 @@ from ..read.model import make_runner, open_model, reader
 from ..read.selection import Selection
 from ..read.source import Checkpoint
 from .assembly import Assembly
-from .atomic import atomic_file, write_json
 from .destination import Destination
 from .writer import FileJob, write_file
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..._core.bundle import Pruned
+from ..._files.atomic import atomic_file, write_json
 from ...packed import headers
 from ...packed.encodings import Encoding, describe
 from ..read.files import Stamps, checksum, read_json, require_unchanged
@@ -18,7 +19,6 @@ from ..read.history import Measures
 from ..read.selection import Sparsity
 from ..read.shards import Slot, make_header, open_shard
 from ..read.tensors import Encodings, Tensor, find_tensors
-from .atomic import atomic_file, write_json
 
 _outline = operator.attrgetter("name", "dtype", "shape")
 
