@@ -176,10 +176,17 @@ def test_python_threads_and_a_child_forked_after_pytorchs_threads_have_run(monke
         assert pool.apply_async(results).get(timeout=120) == first
 
 
-def test_pytorchs_threads_are_left_alone_where_a_fork_cannot_be_seen(monkeypatch):
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_pytorchs_threads_are_left_alone_where_a_fork_cannot_be_seen(monkeypatch, torch_threads):
     """Under gVisor every process has the flags 0, and a forked one would wait for threads that are gone."""
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    torch_threads(2)
+    first = results()
     monkeypatch.setattr(parallel.Path, "read_bytes", lambda path: b"7 (python) R 1 7 7 0 0 0 0 0")
     assert parallel._find_openmp.__wrapped__() is None
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(results).get(timeout=120) == first
 
 
 def run_for(name, features, *checks):
