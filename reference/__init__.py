@@ -1,4 +1,4 @@
-"""Plain NumPy and SciPy twins of the kernels: slow, short, and written to be read."""
+"""Each kernel's algorithm in plain NumPy and SciPy: slow, short, and written to be read."""
 
 from .bi_nm import bi_nm_masks, nm_mask
 from .exact import exact_mask

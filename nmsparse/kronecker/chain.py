@@ -9,12 +9,13 @@ import numpy as np
 
 from .._core import arrays
 from .._core.arrays import Array
-from .._core.linear_operator import TakenBySolvers, linear_operator
+from .._core.linear_operator import CompactMatrix, linear_operator, unsupported
+from .._dispatch.promotion import promoted
 from .patterns import Pattern, check_chain, matrix_shape
-from .product import differentiate, multiply
+from .product import differentiate, multiply, operate
 
 
-class KSChain(TakenBySolvers):
+class KSChain(CompactMatrix):
     """The matrix K = K₀·K₁·…, given by the weights of its factors, leftmost first.
 
     The chain refers to the caller's arrays, so it follows changes made to them in place.
@@ -32,8 +33,6 @@ class KSChain(TakenBySolvers):
     >>> chain @ np.arange(4.0)
     array([6., 6., 6., 6.])
     """
-
-    __array_ufunc__ = None  # So that NumPy leaves `x @ chain` to __rmatmul__.
 
     def __init__(self, factors: Iterable[Array]) -> None:
         if hasattr(factors, "shape") or not isinstance(factors, Iterable):
@@ -81,14 +80,20 @@ class KSChain(TakenBySolvers):
         return differentiate(x, self._named(), dy, batch_last, need_dx, needs, allow_complex=True)
 
     def __matmul__(self, other: "KSChain | Array") -> "KSChain | Array":
-        """K·x for a vector or a matrix; with another chain, the chain of both."""
-        if isinstance(other, KSChain):
-            return KSChain(self.factors + other.factors)
-        return self.apply(other, batch_last=True)
+        """K·x for a vector or a matrix; with another chain, the chain of both. Dtypes are promoted."""
+        if not hasattr(other, "toarray"):
+            return operate(other, self._named(), True)
+        if not isinstance(other, KSChain):
+            raise unsupported(self, f"@ with a {type(other).__name__}")
+        if self.shape[1] != other.shape[0]:
+            raise ValueError(
+                f"@ needs matching inner sizes, got chains of shapes {self.shape} and {other.shape}"
+            )
+        return KSChain(_in_one_dtype(self.factors + other.factors))
 
     def __rmatmul__(self, x: Array) -> Array:
         """x·K."""
-        return self.T.apply(x)
+        return operate(x, self._named(), False)
 
     def to_dense(self) -> Array:
         """K as an ordinary matrix, with the type, dtype and device of the factors."""
@@ -120,16 +125,18 @@ class KSChain(TakenBySolvers):
         the factors promote to, float32 at least. ``rmatvec`` is the adjoint.
         """
         with arrays.borrow(**self._named()) as call:
-            xp, factors = call.xp, call.arrays
-
-        def product(x: Array, transposed: bool) -> Array:
-            chain = KSChain([w.astype(x.dtype, copy=False) for w in factors])
-            return (chain.T if transposed else chain) @ x
-
-        return linear_operator(self.shape, factors[0].dtype, xp, product)
+            return linear_operator(KSChain(call.arrays), call.arrays[0].dtype, call.xp)
 
     def _named(self) -> dict[str, Array]:
         return {f"factors[{i}]": w for i, w in enumerate(self.factors)}
+
+
+def _in_one_dtype(factors: Sequence[Array]) -> list[Array]:
+    """Only those that lack the common dtype are copied."""
+    with arrays.borrow_all({f"factors[{i}]": w for i, w in enumerate(factors)}) as call:
+        dtype = functools.reduce(promoted, (w.dtype for w in call.arrays))
+        pairs = zip(factors, call.arrays, strict=True)
+        return [own if w.dtype == dtype else call.give(w.astype(dtype)) for own, w in pairs]
 
 
 def _compressed_rows(w: np.ndarray) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from .._core import arrays
 from .._core.arrays import Array, Layout, Routine
-from .._dispatch import plans
+from .._dispatch import plans, promotion
 from .._dispatch.batches import check_like_result, plan_on_rows, plan_product, plan_zeros, product_shape
 from .._dispatch.plans import Place, Plan
 from .complex_chain import ComplexProducts
@@ -81,6 +81,31 @@ def plan_multiply(place: Place, named: Mapping[str, Layout], batch_last: bool, a
 
     shape = _result_shape(named["x"], names, factors, batch_last, allow_complex)
     return plan_product(place, named, shape, batch_last, plan)
+
+
+def operate(x: Array, factors: Mapping[str, Array], on_right: bool) -> Array:
+    """``chain @ x`` if x is ``on_right``, or else ``x @ chain``."""
+    return plans.run(_plan_operator, {"x": x, **factors}, on_right)[0]
+
+
+def _plan_operator(place: Place, named: Mapping[str, Layout], on_right: bool) -> Plan:
+    x, *factors = named.values()
+    dtype = promotion.result_dtype(x, factors[0])
+    promotion.check_operand(x, matrix_shape(check_chain("factors", [w.shape for w in factors])), on_right)
+
+    def plan(named: Mapping[str, Layout]) -> Plan:
+        if on_right:
+            return plan_multiply(place, named, True, True)
+        backward = {name: _transposed(named[name]) for name in [*named][:0:-1]}
+        results, routine = plan_multiply(place, {"x": named["x"], **backward}, False, True)
+        return Plan(results, lambda x, *others: routine(x, *others[-2::-1], others[-1]))
+
+    return promotion.plan_converted(place, plan, named, dict.fromkeys(named, dtype))
+
+
+def _transposed(w: Layout) -> Layout:
+    (a, b, c, d), (a_step, b_step, c_step, d_step) = w.shape, w.strides
+    return w._replace(shape=(a, c, b, d), strides=(a_step, c_step, b_step, d_step))
 
 
 def differentiate(

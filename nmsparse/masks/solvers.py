@@ -11,9 +11,11 @@ import numpy as np
 from .._core import arrays
 from .._core.arrays import Array
 from .._core.checks import check_divisible, check_integer, check_pattern
+from .._core.linear_operator import is_scipy_sparse
 from .._dispatch import backends
 from . import constrained
 from .constrained import Solver
+from .coordinates import fullest_group
 
 SOLVERS = ("exact", "tsenor", "greedy")
 DEFAULT_TAU, DEFAULT_ITERATIONS = 40.0, 100
@@ -42,8 +44,8 @@ def transposable_mask(
     n, m : int
         The pattern, with 1 <= n <= m <= 64.
     solver : {"exact", "tsenor", "greedy"}
-        "exact" keeps a sum of magnitudes within 1e-6 of the optimum in every block, and is also the
-        fastest. The other two are published approximations, for comparison: see :func:`tsenor`.
+        "exact" keeps a sum of magnitudes within 1e-6 of the optimum in every block, and is about as fast
+        as "greedy" or faster. The other two are published approximations, for comparison: see :func:`tsenor`.
     pad : bool
         Accept sides that are no multiple of m. Blocks cut by the edge are padded with zeros, solved
         and cropped, so their lines keep at most n.
@@ -203,9 +205,14 @@ def is_transposable(a: Array, n: int, m: int) -> bool:
     """Whether each group of m along both of the last two axes has at most n nonzeros.
 
     ``a`` is a mask or pruned weights of any shape; a group cut by the edge is checked as it is. NaN counts
-    as nonzero, and -0.0 as zero.
+    as nonzero, and -0.0 as zero. An :class:`NMMatrix` or a SciPy sparse array counts as its ``toarray()``.
     """
     n, m = check_pattern(n, m)
+    if hasattr(a, "toarray"):
+        if is_scipy_sparse(a):
+            arrays.check_dtype("a", a, arrays.REALS)
+            return fullest_group(a, m) <= n
+        a = a.toarray()
     with arrays.borrow(a=a) as call:
         (a,) = call.arrays
         arrays.check_dtype("a", a, arrays.REALS)

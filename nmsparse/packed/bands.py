@@ -15,7 +15,9 @@ def band_height(columns: int) -> int:
 
 
 def host_bands(array: Array, height: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Each band's first row, and its entries in host memory."""
-    for top in range(0, len(array), height):
+    """Each band's first row, and its entries in host memory. SciPy's compressed rows are expanded."""
+    for top in range(0, array.shape[0], height):
         band = array[top : top + height]
+        if hasattr(band, "toarray"):
+            band = band.toarray()
         yield top, band if isinstance(band, np.ndarray) else band.get()

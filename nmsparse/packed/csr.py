@@ -1,11 +1,12 @@
-"""A packed matrix in SciPy's compressed rows."""
+"""Between a packed matrix and SciPy's compressed rows, with no dense matrix on the way."""
 
 from typing import Any
 
 import numpy as np
 
-from .._core.arrays import accumulator
+from .._core.arrays import Array, accumulator
 from .._core.packed_operand import Packed
+from .._dispatch.backends import Backend
 from .bands import band_height, host_bands
 
 
@@ -29,3 +30,13 @@ def compressed_rows(packed: Packed) -> Any:
         data[place] = slots[(np.arange(n) < counts[..., None]).reshape(slots.shape)]
         indices[place] = mask.nonzero()[1]
     return csr_array((data[: starts[-1]], indices[: starts[-1]], starts), shape)
+
+
+def pack_rows(backend: Backend, w: Any, mask: Array, packed: Packed) -> bool:
+    """As the back end's ``nm_pack``, for compressed rows."""
+    for top, band in host_bands(w, band_height(packed.columns)):
+        rows = slice(top, top + len(band))
+        part = packed._replace(values=packed.values[rows], bitmap=packed.bitmap[rows])
+        if not backend.nm_pack(band, None if mask is None else mask[rows], part):
+            return False
+    return True

@@ -1,27 +1,34 @@
 """The packed matrix, and the public functions that make it and multiply by it."""
 
-import copy
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from .._core import arrays
 from .._core.arrays import Array
 from .._core.checks import check_divisible
-from .._core.linear_operator import TakenBySolvers, linear_operator
+from .._core.linear_operator import CompactMatrix, is_scipy_sparse, linear_operator, unsupported
 from .._core.packed_operand import Packed
 from .._dispatch import backends
-from .csr import compressed_rows
+from .bands import band_height, host_bands
+from .csr import compressed_rows, pack_rows
+from .elementwise import float_dtype, real_scalar, scaled
 from .faults import bitmap_fault, stray_weight
 from .layout import PackedLayout, check_layout
-from .product import differentiate, expand, multiply
+from .product import differentiate, expand, multiply, operate
+from .slicing import cut
 
 
-class NMMatrix(TakenBySolvers):
+class NMMatrix(CompactMatrix):
     """An N:M sparse matrix W, stored as its kept weights and a bitmap of their positions.
 
     :func:`pack` makes one from a dense matrix. This constructor takes stored arrays, and checks the bitmap.
     The matrix refers to the caller's arrays, so it follows changes made to the values in place.
+
+    As with ``scipy.sparse``, ``@`` promotes dtypes, and ``*`` and ``/`` take a scalar. A slice along whole
+    groups, such as ``p[:m, m:]``, is a packed copy.
 
     Parameters
     ----------
@@ -34,6 +41,8 @@ class NMMatrix(TakenBySolvers):
         The pattern, with 1 <= n <= m <= 64.
     transposable : bool
         Whether the columns have the pattern too, which makes products with ``.T`` as fast.
+    transposed : bool
+        Make the view ``.T`` of the matrix in the arrays. ``shape`` is then the view's, (in, out).
 
     Examples
     --------
@@ -41,8 +50,6 @@ class NMMatrix(TakenBySolvers):
     >>> p.to_dense()
     array([[5., 0., 0., 7.]])
     """
-
-    __array_ufunc__ = None  # So that NumPy leaves `x @ p` to __rmatmul__.
 
     def __init__(
         self,
@@ -53,14 +60,17 @@ class NMMatrix(TakenBySolvers):
         m: int,
         *,
         transposable: bool = True,
+        transposed: bool = False,
     ) -> None:
-        self._values, self._bitmap, self._transposed = values, bitmap, False
-        self._layout = check_layout(shape, n, m, transposable)
+        self._values, self._bitmap, self._transposed = values, bitmap, bool(transposed)
+        layout = check_layout(shape, n, m, transposable)
+        self._layout = PackedLayout(layout.shape[::-1], layout.scheme) if transposed else layout
         with arrays.borrow(values=values, bitmap=bitmap) as call:
             _check_bitmap(self._layout.operand(*call.arrays), call.on_gpu, "bitmap")
 
     def __repr__(self) -> str:
-        return f"<NMMatrix {self.shape[0]}×{self.shape[1]}: {self._layout.scheme}, {self.dtype}>"
+        view = ", transposed view" if self._transposed else ""
+        return f"<NMMatrix {self.shape[0]}×{self.shape[1]}: {self._layout.scheme}, {self.dtype}{view}>"
 
     @property
     def values(self) -> Array:
@@ -94,6 +104,27 @@ class NMMatrix(TakenBySolvers):
         return self._layout.scheme.transposable
 
     @property
+    def transposed(self) -> bool:
+        """Whether this is a view made by ``.T``, so that its values and bitmap are those of its transpose."""
+        return self._transposed
+
+    @property
+    def nnz(self) -> int:
+        """The number of kept weights. As in SciPy, those that are zero count too."""
+        with arrays.borrow(bitmap=self._bitmap) as call:
+            bands = host_bands(call.arrays[0], band_height(self._layout.bitmap_shape[1]))
+            return sum(int(np.bitwise_count(band).sum()) for _, band in bands)
+
+    @property
+    def mask(self) -> Array:
+        """The kept positions, as a new boolean matrix with the type and device of the values."""
+        with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+            _, bitmap, columns, _ = self._layout.operand(*call.arrays)
+            bits = call.xp.unpackbits(bitmap.ravel(), bitorder="little")  # CuPy's takes no axis.
+            mask = bits.reshape(len(bitmap), 8 * bitmap.shape[1])[:, :columns].astype(bool)
+            return call.give(mask.T if self._transposed else mask)
+
+    @property
     def dtype(self) -> Any:
         """The dtype of the values, as their framework names it."""
         if hasattr(self._values, "dtype"):
@@ -110,17 +141,58 @@ class NMMatrix(TakenBySolvers):
     @property
     def T(self) -> "NMMatrix":
         """The transpose, which shares this matrix's arrays."""
-        other = copy.copy(self)
-        other._transposed = not self._transposed
-        return other
+        return unchecked(self._values, self._bitmap, self._layout, not self._transposed)
 
     def __matmul__(self, x: Array) -> Array:
         """W·x for a vector or a matrix."""
-        return nm_matmul(x, self, batch_last=True)
+        if hasattr(x, "toarray"):
+            raise unsupported(self, f"@ with a {type(x).__name__}")
+        return operate(x, self._values, self._bitmap, self._layout, self._transposed, True)
 
     def __rmatmul__(self, x: Array) -> Array:
         """x·W."""
-        return multiply(x, self._values, self._bitmap, self._layout, not self._transposed)
+        return operate(x, self._values, self._bitmap, self._layout, self._transposed, False)
+
+    def __mul__(self, scalar: Any) -> "NMMatrix":
+        return self._with_values(lambda values: scaled(values, scalar, "*"))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: Any) -> "NMMatrix":
+        return self._with_values(lambda values: scaled(values, scalar, "/"))
+
+    def __neg__(self) -> "NMMatrix":
+        return self * -1
+
+    def __imul__(self, scalar: Any) -> Self:
+        self._values *= real_scalar(scalar, "*")[0]
+        return self
+
+    def __itruediv__(self, scalar: Any) -> Self:
+        self._values /= real_scalar(scalar, "/")[0]
+        return self
+
+    def __getitem__(self, key: Any) -> "NMMatrix":
+        return unchecked(*cut(*parts_of(self), key), self._transposed)
+
+    def copy(self) -> "NMMatrix":
+        """The same matrix with arrays of its own."""
+        return self._with_values(lambda values: values.copy())
+
+    def astype(self, dtype: Any, casting: Any = "unsafe", copy: bool = True) -> "NMMatrix":
+        """The matrix in another float dtype, which any framework or a string may name, with the same mask.
+
+        ``casting`` is NumPy's rule. Without ``copy``, a matrix that has the dtype is itself the result.
+        """
+        source, target = float_dtype(self.dtype), float_dtype(dtype)
+        if not np.can_cast(source, target, casting):
+            raise TypeError(f"casting={casting!r} does not allow a conversion from {source} to {target}")
+        if source == target and not copy:
+            return self
+        result = self._with_values(lambda values: values.astype(target, order="C"))
+        if float_dtype(result.dtype) != target:
+            raise TypeError(f"JAX has no {target} unless its option jax_enable_x64 is set")
+        return result
 
     def to_dense(self) -> Array:
         """W with the type, dtype and device of the values, and +0.0 wherever no weight is kept."""
@@ -144,13 +216,16 @@ class NMMatrix(TakenBySolvers):
         the values promote to, float32 at least.
         """
         with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
-            xp, (values, bitmap) = call.xp, call.arrays
+            values, bitmap = call.arrays
+        return linear_operator(
+            unchecked(values, bitmap, self._layout, self._transposed), values.dtype, call.xp
+        )
 
-        def product(x: Array, transposed: bool) -> Array:
-            weights = values.astype(x.dtype, copy=False) if x.dtype == np.float64 else values
-            return multiply(x, weights, bitmap, self._layout, transposed != self._transposed, batch_last=True)
-
-        return linear_operator(self.shape, values.dtype, xp, product)
+    def _with_values(self, make: Callable[[Array], Array]) -> "NMMatrix":
+        """``make`` gets the values as a NumPy or CuPy array, and returns new ones."""
+        with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
+            values, bitmap = call.give(make(call.arrays[0])), call.give(call.arrays[1].copy())
+        return unchecked(values, bitmap, self._layout, self._transposed)
 
 
 def unchecked(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> NMMatrix:
@@ -175,7 +250,8 @@ def pack(
     Parameters
     ----------
     w : array of shape (out, in)
-        float16, bfloat16, float32 or float64.
+        float16, bfloat16, float32 or float64. A SciPy sparse array counts as its ``toarray()``, which is
+        not built, and gives NumPy arrays.
     n, m : int
         The pattern, with 1 <= n <= m <= 64. A group may keep fewer than n.
     mask : boolean array of shape (out, in), optional
@@ -197,7 +273,10 @@ def pack(
     (array([[8.],
            [7.]]), array([2, 1], dtype=uint8))
     """
-    with arrays.borrow(w=w, mask=mask) as call:
+    sparse = w if is_scipy_sparse(w) else None
+    if sparse is not None:
+        w = np.broadcast_to(np.zeros((), w.dtype), w.shape)  # It stands in for the checks.
+    with arrays.borrow(w=w, mask=mask.toarray() if is_scipy_sparse(mask) else mask) as call:
         w, mask = call.arrays
         arrays.check_dtype("w", w, arrays.FLOATS)
         if w.ndim != 2:
@@ -211,7 +290,11 @@ def pack(
         values = call.empty(layout.values_shape, w.dtype)
         bitmap = call.empty(layout.bitmap_shape, np.uint8)
         packed = layout.operand(values, bitmap)
-        if w.size and not backends.select(call.on_gpu).nm_pack(w, mask, packed):
+        backend = backends.select(call.on_gpu)
+        if sparse is not None:
+            w = sparse.tocsr()
+        fill = backend.nm_pack if sparse is None else functools.partial(pack_rows, backend)
+        if values.size and not fill(w, mask, packed):
             raise ValueError(stray_weight(w, mask))
         _check_bitmap(packed, call.on_gpu, "w" if mask is None else "mask")
         return unchecked(call.give(values), call.give(bitmap), layout)
@@ -239,7 +322,8 @@ def nm_matmul(x: Array, p: NMMatrix, *, batch_last: bool = False, out: Array = N
     >>> nm_matmul(np.array([1.0, 10.0]), pack(np.array([[0.0, 8.0], [7.0, 0.0]]), 1, 2))
     array([80.,  7.])
     """
-    return multiply(x, *parts_of(p), batch_last, out)
+    values, bitmap, layout, transposed = parts_of(p)
+    return multiply(x, values, bitmap, layout, transposed, batch_last, out)
 
 
 def nm_matmul_grad(

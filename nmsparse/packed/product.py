@@ -11,7 +11,7 @@ import numpy as np
 from .._core import arrays
 from .._core.arrays import Array, Layout, Routine
 from .._core.packed_operand import Packed
-from .._dispatch import backends, plans
+from .._dispatch import backends, plans, promotion
 from .._dispatch.batches import check_like_result, plan_on_rows, plan_product, plan_zeros, product_shape
 from .._dispatch.plans import Place, Plan
 from .layout import PackedLayout
@@ -32,6 +32,15 @@ def multiply(
         return plans.run(plan_multiply, named, layout, bool(transposed), bool(batch_last))[0]
     plans.run(plan_multiply, {**named, "out": out}, layout, bool(transposed), bool(batch_last))
     return out
+
+
+def operate(
+    x: Array, values: Array, bitmap: Array, layout: PackedLayout, transposed: bool, on_right: bool
+) -> Array:
+    """``matrix @ x`` if x is ``on_right``, or else ``x @ matrix``."""
+    return plans.run(
+        _plan_operator, {"x": x, "values": values, "bitmap": bitmap}, layout, transposed, on_right
+    )[0]
 
 
 def differentiate(
@@ -85,6 +94,26 @@ def plan_multiply(
     return plan_product(
         place, named, shape, batch_last, lambda x, y: place.backend.plan_nm_matmul(x, packed, y, transposed)
     )
+
+
+def _plan_operator(
+    place: Place, named: Mapping[str, Layout], layout: PackedLayout, transposed: bool, on_right: bool
+) -> Plan:
+    x, values, _ = named.values()
+    rows, columns = layout.shape[::-1] if transposed else layout.shape
+    dtype = promotion.result_dtype(x, values)
+    promotion.check_operand(x, (rows, columns), on_right)
+    shape = (rows, *x.shape[1:]) if on_right else (*x.shape[:-1], columns)
+
+    def plan_real(named: Mapping[str, Layout]) -> Plan:
+        return plan_multiply(place, named, layout, transposed == on_right, on_right)
+
+    def plan_complex(named: Mapping[str, Layout]) -> Plan:
+        return promotion.plan_by_parts(plan_real, named, shape)
+
+    # The kernels widen half types to float32 themselves.
+    dtypes = {"x": dtype} | ({"values": np.dtype(np.float64)} if dtype in (np.float64, np.complex128) else {})
+    return promotion.plan_converted(place, plan_complex if dtype.kind == "c" else plan_real, named, dtypes)
 
 
 def _plan_gradients(

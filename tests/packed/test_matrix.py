@@ -92,7 +92,7 @@ def test_attributes_and_size(n, size):
     p = nm.pack(w, n, 16, mask=mask)
     assert (p.shape, p.dtype, p.n, p.m, p.transposable) == ((32, 48), BF16, n, 16, True)
     assert p.nbytes == size * w.nbytes
-    assert repr(p.T) == f"<NMMatrix 48×32: transposable {n}:16, bfloat16>"
+    assert repr(p.T) == f"<NMMatrix 48×32: transposable {n}:16, bfloat16, transposed view>"
     assert p.T.values is p.values
     assert p.T.bitmap is p.bitmap
     assert_same_bits(pickle.loads(pickle.dumps(p.T)).T.to_dense(), w)
