@@ -6,6 +6,7 @@ from ._core.lazy import on_request
 
 if TYPE_CHECKING:
     from ._calibration.prune_model import prune_model
+    from ._files.npz import load, save
     from .kronecker import KSChain, butterfly_patterns, factorize, ks_matmul, ks_matmul_grad, monarch_patterns
     from .masks import apply_mask, is_transposable, nm_mask, transposable_mask, tsenor, tsenor_plan
     from .packed import NMMatrix, nm_matmul, nm_matmul_grad, pack
@@ -22,6 +23,7 @@ __all__ = [
     "is_transposable",
     "ks_matmul",
     "ks_matmul_grad",
+    "load",
     "monarch_patterns",
     "nm_mask",
     "nm_matmul",
@@ -29,6 +31,7 @@ __all__ = [
     "pack",
     "prune_layer",
     "prune_model",
+    "save",
     "transposable_mask",
     "tsenor",
     "tsenor_plan",
@@ -39,6 +42,7 @@ __getattr__, __dir__ = on_request(
     __name__,
     {
         "._calibration.prune_model": ["prune_model"],
+        "._files.npz": ["load", "save"],
         ".kronecker": [
             "KSChain",
             "butterfly_patterns",
