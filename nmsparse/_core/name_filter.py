@@ -116,7 +116,8 @@ class NameFilter:
         if self._include and not globs:
             return "not included"
         reason, telltales = self._default_reason(name, blocks_only)
-        return None if any(glob == name or self._asks_for(glob, telltales) for glob in globs) else reason
+        is_named = not {name, name.removesuffix(".weight")}.isdisjoint(globs)
+        return None if is_named or any(self._asks_for(glob, telltales) for glob in globs) else reason
 
     def is_expert(self, name: str) -> bool:
         return self._places.get(name) == EXPERTS or is_expert(name)

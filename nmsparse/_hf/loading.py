@@ -43,7 +43,6 @@ class Description(QuantizationConfigMixin):
 class Loader(HfQuantizer):
     """Takes part in one call of ``from_pretrained``, and leaves an ordinary model that holds our layers."""
 
-    requires_calibration = True  # so that transformers refuses to use it on a dense checkpoint
     is_trainable = True
 
     def is_serializable(self) -> bool:
@@ -51,8 +50,7 @@ class Loader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self._files = Files(options.get("checkpoint_files"))
-        description, where = self.quantization_config.to_dict(), self._files.folder / "config.json"
-        self._packed, self._entries = encodings.contents(description, where)
+        self._packed, self._entries = self._files.contents(self.quantization_config.to_dict())
         for name, tensor in self._packed.items():
             tensor.check_headers(self._files.entries, name, self._files.folder)
         # By stored name: the model's key and the layer that will take it, or None if it is to be expanded.

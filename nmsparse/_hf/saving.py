@@ -23,6 +23,7 @@ from ..torch.dense import dense_weight, is_conv1d, is_dense
 from ..torch.layer import StructuredLinear
 from .layer_entries import LAYERS, describe_layer, layer_class
 from .saved_names import opens_under_own_names, original_names
+from .sealing import sealing
 from .versions import TRANSFORMERS
 
 
@@ -172,6 +173,7 @@ def _described(config: Any, description: dict[str, Any] | None) -> Iterator[None
         raise ValueError("a quantised model cannot be saved with nmsparse's layers; call restore() first")
     config.quantization_config = description
     try:
-        yield
+        with sealing(description):
+            yield
     finally:
         del config.quantization_config

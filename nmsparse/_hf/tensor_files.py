@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..packed import encodings
+from ..packed import encodings, headers
 from ..packed.encodings import Encoding
+
+_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+
+
+def crc_of(tensor: Tensor) -> int:
+    return headers.crc_of(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
 
 
 class Files:
@@ -20,9 +27,13 @@ class Files:
         self.folder = Path(paths[0]).parent
         self.entries: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._paths: dict[str, str] = {}
+        self._descriptions: dict[str, headers.Description] = {}
+        self._crcs: dict[str, int] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
+                    self._descriptions[path], crcs = headers.from_metadata(file.metadata(), path)
+                    self._crcs |= crcs
                     for name in file.keys():  # noqa: SIM118 (the file cannot be iterated over)
                         part = file.get_slice(name)
                         self.entries[name] = part.get_dtype(), tuple(part.get_shape())
@@ -30,10 +41,15 @@ class Files:
             except SafetensorError as error:
                 raise ValueError(f"{path} is cut short or damaged ({error})") from None
 
+    def contents(self, configured: object) -> tuple[dict[str, Encoding], dict[str, dict[str, Any]]]:
+        """The packed tensors and other layers, by the files and by this `quantization_config`."""
+        return headers.reconcile(configured, self.folder / "config.json", self._descriptions)
+
     def read_like(self, name: str, like: Tensor) -> Tensor:
         """On the device of `like` and, unless it holds integers, in its dtype."""
         with safe_open(self._paths[name], "pt") as file:
             tensor = file.get_tensor(name)
+        self._check(name, tensor)
         return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
     def damaged(self, name: str, cause: object) -> ValueError:
@@ -41,6 +57,9 @@ class Files:
 
     def decode(self, name: str, encoding: Encoding, first: Tensor) -> tuple[dict[str, Tensor], Any]:
         """A tensor's parts and their checked matrix. `first` is the part that transformers has loaded."""
+        stored = _DTYPES[self.entries[name][0]]
+        if torch.promote_types(stored, first.dtype) == first.dtype:  # else its bits are lost
+            self._check(name, first.to(stored))
         parts = {
             part: first if key == name else self.read_like(key, first)
             for part, key in encoding.keys(name).items()
@@ -49,3 +68,7 @@ class Files:
             return parts, encoding.matrix(parts)
         except ValueError as error:
             raise self.damaged(name, str(error).partition("; ")[0]) from None
+
+    def _check(self, name: str, tensor: Tensor) -> None:
+        if name in self._crcs:
+            headers.require_crc(crc_of(tensor), self._crcs[name], name, self._paths[name])

@@ -8,11 +8,12 @@ from typing import Any
 from .._core.extras import needs_extra
 
 with needs_extra("llm", "nmsparse.transformers"):
-    from .._hf import loading, saving
+    from .._hf import loading, saving, sealing
     from ._callback import AdvanceCallback
 
 loading.register()
 saving.register()
+sealing.register()
 
 __all__ = ["AdvanceCallback", "with_lora_support"]
 

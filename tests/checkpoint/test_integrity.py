@@ -5,12 +5,17 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
+import nmsparse.transformers  # noqa: F401
 from nmsparse.checkpoint import check_checkpoint, pack_checkpoint, prune_checkpoint, unpack_checkpoint
 from nmsparse.checkpoint.read.shards import open_shard
+from nmsparse.torch import MonarchLinear, swap_linear_layers
 from tests.tiny_models import make_model, save_model, stored_tensors
 
 NAME = "model.layers.1.mlp.up_proj.weight"
+TOKENS = torch.arange(16)[None]
 COMMANDS = {
     "check": lambda source, _: check_checkpoint(source, 2, 4),
     "unpack": unpack_checkpoint,
@@ -24,6 +29,19 @@ def packed(tmp_path):
     source = save_model(tmp_path / "in", make_model("llama").bfloat16(), max_shard_size="12kB")
     prune_checkpoint(source, tmp_path / "packed", 2, 4, method="magnitude", packed=True)
     return tmp_path / "packed"
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+@pytest.fixture
+def saved(tmp_path, packed):
+    """By save_pretrained, with another kind of layer too."""
+    model = load(packed)
+    swap_linear_layers(model, MonarchLinear.from_dense, include="lm_head")
+    model.save_pretrained(tmp_path / "saved", max_shard_size="6kB")
+    return tmp_path / "saved"
 
 
 def clear_a_bit(folder, key):
@@ -73,6 +91,8 @@ def test_a_configuration_that_disagrees_is_an_error(packed, how):
     describe_otherwise(packed, how)
     with pytest.raises(ValueError, match=r"config\.json and the weight files disagree"):
         check_checkpoint(packed, 8, 16)
+    with pytest.raises(ValueError, match=r"config\.json and the weight files disagree"):
+        load(packed)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -81,3 +101,25 @@ def test_a_report_that_disagrees_is_an_error(tmp_path, packed, command):
     shutil.copy(tmp_path / "other/nmsparse.json", packed)
     with pytest.raises(ValueError, match=r"nmsparse\.json and the weight files disagree"):
         COMMANDS[command](packed, tmp_path / "out")
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.float32])
+@pytest.mark.parametrize(
+    ("folder", "key"),
+    [("packed", NAME), ("packed", f"{NAME}_bitmap"), ("saved", NAME), ("saved", "lm_head.factors.0")],
+)
+def test_loading_refuses_a_flipped_bit(request, folder, key, dtype):
+    folder = request.getfixturevalue(folder)
+    load(folder, dtype=dtype)
+    clear_a_bit(folder, key)
+    with pytest.raises(ValueError, match=f"'{key}' in .* does not match its checksum"):
+        load(folder, dtype=dtype)
+
+
+@pytest.mark.parametrize("folder", ["packed", "saved"])
+def test_loading_survives_a_rewritten_configuration(tmp_path, request, folder):
+    folder = request.getfixturevalue(folder)
+    expected = load(folder)(TOKENS).logits
+    shutil.copy(tmp_path / "in/config.json", folder)
+    for options in {}, {"ignore_mismatched_sizes": True}:
+        assert load(folder, **options)(TOKENS).logits.equal(expected)
