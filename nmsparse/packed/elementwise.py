@@ -22,7 +22,20 @@ def float_dtype(dtype: Any) -> np.dtype:
     return found
 
 
-def real_scalar(scalar: Any, symbol: str) -> tuple[float, np.dtype | None]:
+def scaled(values: Array, scalar: Any, symbol: str) -> Array:
+    """New NumPy or CuPy values: these times, or divided by, the scalar. Half types are rounded once."""
+    number, dtype = _real_scalar(scalar, symbol)
+    dtype = values.dtype if dtype is None else float_dtype(promoted(values.dtype, dtype))
+    result = values.astype(arrays.accumulator(dtype), order="C")
+    if symbol == "/":
+        result /= number
+    else:
+        result *= number
+    result += 0.0  # Unused slots hold +0.0, not -0.0.
+    return result.astype(dtype, copy=False)
+
+
+def _real_scalar(scalar: Any, symbol: str) -> tuple[float, np.dtype | None]:
     """The right operand of ``symbol``, and its dtype. A Python number has none, so it promotes nothing."""
     dtype = None
     if getattr(scalar, "shape", None) == ():
@@ -35,16 +48,3 @@ def real_scalar(scalar: Any, symbol: str) -> tuple[float, np.dtype | None]:
     if symbol == "/" and not scalar:
         raise ZeroDivisionError("an NMMatrix divided by zero")
     return float(scalar), dtype
-
-
-def scaled(values: Array, scalar: Any, symbol: str) -> Array:
-    """New NumPy or CuPy values: these times, or divided by, the scalar. Half types are rounded once."""
-    number, dtype = real_scalar(scalar, symbol)
-    dtype = values.dtype if dtype is None else float_dtype(promoted(values.dtype, dtype))
-    result = values.astype(arrays.accumulator(dtype), order="C")
-    if symbol == "/":
-        result /= number
-    else:
-        result *= number
-    result += 0.0  # Unused slots hold +0.0, not -0.0.
-    return result.astype(dtype, copy=False)

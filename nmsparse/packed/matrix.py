@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from .._core import arrays
 from .._core.arrays import Array
+from .._core.arrays.devices import JAX, framework_of
 from .._core.checks import check_divisible
 from .._core.linear_operator import CompactMatrix, is_scipy_sparse, linear_operator, unsupported
 from .._core.packed_operand import Packed
 from .._dispatch import backends
 from .bands import band_height, host_bands
 from .csr import compressed_rows, pack_rows
-from .elementwise import float_dtype, real_scalar, scaled
+from .elementwise import float_dtype, scaled
 from .faults import bitmap_fault, stray_weight
 from .layout import PackedLayout, check_layout
 from .product import differentiate, expand, multiply, operate
@@ -164,13 +165,11 @@ class NMMatrix(CompactMatrix):
     def __neg__(self) -> "NMMatrix":
         return self * -1
 
-    def __imul__(self, scalar: Any) -> Self:
-        self._values *= real_scalar(scalar, "*")[0]
-        return self
+    def __imul__(self, scalar: Any) -> "NMMatrix":
+        return self._overwritten(self * scalar)
 
-    def __itruediv__(self, scalar: Any) -> Self:
-        self._values /= real_scalar(scalar, "/")[0]
-        return self
+    def __itruediv__(self, scalar: Any) -> "NMMatrix":
+        return self._overwritten(self / scalar)
 
     def __getitem__(self, key: Any) -> "NMMatrix":
         return unchecked(*cut(*parts_of(self), key), self._transposed)
@@ -226,6 +225,14 @@ class NMMatrix(CompactMatrix):
         with arrays.borrow(values=self._values, bitmap=self._bitmap) as call:
             values, bitmap = call.give(make(call.arrays[0])), call.give(call.arrays[1].copy())
         return unchecked(values, bitmap, self._layout, self._transposed)
+
+    def _overwritten(self, result: "NMMatrix") -> "NMMatrix":
+        """This matrix with the values of ``result``; or a new one, since JAX's arrays never change."""
+        result = result.astype(self.dtype, copy=False)
+        if framework_of(type(self._values)) is JAX:
+            return result
+        self._values[...] = result.values
+        return self
 
 
 def unchecked(values: Array, bitmap: Array, layout: PackedLayout, transposed: bool = False) -> NMMatrix:

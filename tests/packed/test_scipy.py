@@ -181,6 +181,14 @@ def test_arrays_that_have_only_dlpack():
 def test_scaling_rounds_once_and_leaves_unused_slots_as_they_are():
     p = nm.pack(np.array([[2.0**-10, 0, 0, 0]], F16), 2, 4, pad=True)
     assert (p * -(2**20)).values.tobytes() == np.array([-1024, 0], F16).tobytes()
+    p *= -(2**20)
+    assert p.values.tobytes() == np.array([-1024, 0], F16).tobytes()
+
+
+def test_a_matrix_of_jaxs_arrays_never_changes():
+    p = other = nm.pack(jnp.eye(4), 2, 4)
+    p /= 2
+    assert (p.toarray()[0, 0], other.toarray()[0, 0]) == (0.5, 1)
 
 
 def test_a_view_says_that_it_is_one():
