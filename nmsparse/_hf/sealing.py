@@ -43,7 +43,7 @@ def register() -> None:
 
     def save_file(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
         if description := _being_saved.get():
-            whole = encodings.contents(description, filename)
+            whole: Any = encodings.contents(description, filename)
             shares = ({name: each for name, each in part.items() if name in tensors} for part in whole)
             crcs = {name: crc_of(tensor) for name, tensor in tensors.items()}
             metadata = (metadata or {}) | headers.to_metadata(encodings.describe(*shares), crcs)

@@ -7,6 +7,7 @@ from ..._calibration.fit.layerwise import Result, shortfall
 from ..._calibration.trace.structure import block_of
 from ..._calibration.trace.weights import TextWeights
 from ..._core.bundle import Pruned
+from ..._core.scheme import Scheme
 from ..._hf.conversions import Conversion
 from ..._hf.meta_model import MetaModel
 from ...torch._state import to_host
@@ -26,7 +27,7 @@ class Match:
         scheme = next(iter(selection.chosen.values())).scheme
         self._found = TextWeights(model.model, scheme, convolutions=True)
         self.conversions: dict[str, list[Conversion]] = {block: [] for block in self._found.blocks}
-        schemes = {}
+        schemes: dict[str, Scheme] = {}
         homes: dict[str, str] = {}
         # A shared weight is pruned under its first name.
         for name, _ in model.model.named_parameters():
