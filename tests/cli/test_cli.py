@@ -205,6 +205,7 @@ def test_eval_prints_the_perplexity_of_the_saved_models(run, tmp_path):
     [
         (["torch", "transformers", "matplotlib", "distributed", "scipy.optimize"], ["--packed"], None),
         (["safetensors"], [], "cli"),
+        (["rich"], [], "cli"),
         (["rich", "safetensors"], [], "cli"),
         (["torch"], ["--calibration", "t.txt"], "llm"),
         (["matplotlib"], ["--plot", "p.png"], "plot"),
