@@ -39,9 +39,8 @@ def ks_matmul_grad(
     x, dy, dense = widened(x).conj(), widened(dy), ks_dense(w).conj()
     if batch_last:
         return dense.T @ dy, (dy @ x.T)[support(np.shape(w))]
-    return dy @ dense, (dy.reshape(-1, dense.shape[0]).T @ x.reshape(-1, dense.shape[1]))[
-        support(np.shape(w))
-    ]
+    dense_gradient = dy.reshape(-1, dense.shape[0]).T @ x.reshape(-1, dense.shape[1])
+    return dy @ dense, dense_gradient[support(np.shape(w))]
 
 
 def ks_factorize(

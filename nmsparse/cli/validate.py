@@ -44,13 +44,11 @@ def run(args: argparse.Namespace) -> int:
     say_rows([("device", "operation", "case", "error", "limit", "result"), *rows])
     if problem:
         say(f"No GPU was checked: {problem}")
-    failed = sum(row[-1] != "ok" for row in rows)
-    say(
-        f"{failed} of {len(rows)} checks FAILED"
-        if failed
-        else f"All {len(rows)} checks agree with the reference"
-    )
-    return 1 if failed else 0
+    if failed := sum(row[-1] != "ok" for row in rows):
+        say(f"{failed} of {len(rows)} checks FAILED")
+        return 1
+    say(f"All {len(rows)} checks agree with the reference")
+    return 0
 
 
 def _verdict(case: Case, device: str) -> tuple[str, str, str]:

@@ -13,7 +13,7 @@ from .._core.arrays import Array, bfloat16
 from .._dispatch import backends
 
 Move = Callable[[Array], Array]
-Patterns = Sequence[tuple[int, int, int, int]]
+Chain = tuple[Sequence[tuple[int, int, int, int]], np.dtype, bool]  # patterns, dtype and batch_last
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = np.dtype("f2"), bfloat16(), np.dtype("f4"), np.dtype("f8")
 COMPLEX64 = np.dtype("c8")
@@ -21,7 +21,7 @@ COMPLEX64 = np.dtype("c8")
 ROUNDING = {FLOAT16: 2e-3, BFLOAT16: 2e-2, FLOAT32: 1e-5, FLOAT64: 1e-13, COMPLEX64: 1e-5}
 BATCH = 72
 
-KS_CASES: list[tuple[Patterns, np.dtype, bool]] = [
+KS_CASES: list[Chain] = [
     ([(3, 64, 64, 1)], BFLOAT16, False),
     ([(1, 32, 32, 32)], FLOAT16, False),
     ([(2, 64, 56, 3)], BFLOAT16, True),
@@ -72,26 +72,14 @@ def all_cases() -> Iterator[Case]:
         yield Case("tsenor", about, 1e-3, partial(_solver_loss, "tsenor", reference.tsenor_mask, w, n, m))
         for tau in 40, 200:
             yield Case("tsenor_plan", f"{about} tau={tau}", 1e-3, partial(_plan_error, w, n, m, tau))
-    for name, twin in ("exact", reference.exact_mask), ("greedy", reference.greedy_mask):
-        yield Case(
-            name,
-            "5:12 float32 signed, within",
-            0,
-            partial(_constrained_error, partial(nm.transposable_mask, solver=name), twin),
-        )
-    yield Case(
-        "nm_mask",
-        "5:12 float32 signed, within",
-        0,
-        partial(_constrained_error, nm.nm_mask, reference.nm_mask),
-    )
-    for patterns, dtype, batch_last in KS_CASES:
+    for name in "exact", "greedy", "nm_mask":
+        yield Case(name, "5:12 float32 signed, within", 0, partial(_constrained_error, name))
+    for chain in KS_CASES:
+        patterns, dtype, batch_last = chain
         names = ("ks_matmul", "ks_matmul_grad") if len(patterns) == 1 else ("KSChain.apply", "KSChain.grad")
         about = f"{''.join(map(str, patterns)).replace(' ', '')} {dtype}{' batch-last' * batch_last}"
         for name, gradients in zip(names, (False, True), strict=True):
-            yield Case(
-                name, about, ROUNDING[dtype], partial(_ks_error, patterns, dtype, batch_last, gradients)
-            )
+            yield Case(name, about, ROUNDING[dtype], partial(_ks_error, chain, gradients))
     for n, m, shape, dtype, x_dtype, batch in PACKED_CASES:
         w, about = _sparse(shape, dtype, n, m), f"{n}:{m} {dtype}"
         if batch != BATCH:
@@ -102,7 +90,7 @@ def all_cases() -> Iterator[Case]:
     yield Case("factorize", "Monarch 64→32 float64", 1e-10, _factorize_error)
     for method in "magnitude", "wanda", "sparsegpt", "alps":
         yield Case("prune_layer", f"{method} 8:16 float64", 1e-4, partial(_pruning_error, method))
-    large = partial(_ks_error, [(1, 640, 640, 3)], FLOAT16, False, False, batch=1024)  # CUDA takes cuBLAS.
+    large = partial(_ks_error, ([(1, 640, 640, 3)], FLOAT16, False), False, batch=1024)  # CUDA takes cuBLAS.
     yield Case("ks_matmul", "(1,640,640,3) float16", ROUNDING[FLOAT16], large)
 
 
@@ -114,9 +102,8 @@ def _random(shape: Sequence[int], dtype: np.dtype, seed: int = 0) -> np.ndarray:
 def _distance(found: np.ndarray, expected: np.ndarray) -> float:
     if found.shape != expected.shape:
         return np.inf
-    return float(
-        np.abs(found.astype(np.result_type(expected, FLOAT64)) - expected).max() / np.abs(expected).max()
-    )
+    difference = found.astype(np.result_type(expected, FLOAT64)) - expected
+    return float(np.abs(difference).max() / np.abs(expected).max())
 
 
 def _instruction_error(instruction: str, put: Move, get: Move) -> float:
@@ -136,13 +123,13 @@ def _solver_loss(
     return float(np.abs(found / expected - 1).max())
 
 
-def _constrained_error(
-    solve: Callable[..., Array], twin: Callable[..., np.ndarray], put: Move, get: Move
-) -> float:
+def _constrained_error(name: str, put: Move, get: Move) -> float:
+    solve = nm.nm_mask if name == "nm_mask" else partial(nm.transposable_mask, solver=name)
+    twins = {"exact": reference.exact_mask, "greedy": reference.greedy_mask, "nm_mask": reference.nm_mask}
     w = _random((36, 108), FLOAT32)
     within = reference.greedy_mask(_random(w.shape, FLOAT32, seed=1), 9, 12)
     found = get(solve(put(w), 5, 12, signed=True, within=put(within)))
-    return float(np.mean(found != twin(w, 5, 12, signed=True, within=within)))
+    return float(np.mean(found != twins[name](w, 5, 12, signed=True, within=within)))
 
 
 def _plan_error(w: np.ndarray, n: int, m: int, tau: float, put: Move, get: Move) -> float:
@@ -164,15 +151,8 @@ def _pattern_error(w: np.ndarray, n: int, m: int, put: Move, get: Move) -> float
     return float([nm.is_transposable(put(w * mask), n, m) for mask in masks] != [True, False, False])
 
 
-def _ks_error(
-    patterns: Patterns,
-    dtype: np.dtype,
-    batch_last: bool,
-    gradients: bool,
-    put: Move,
-    get: Move,
-    batch: int = BATCH,
-) -> float:
+def _ks_error(case: Chain, gradients: bool, put: Move, get: Move, batch: int = BATCH) -> float:
+    patterns, dtype, batch_last = case
     factors = [_random(pattern, dtype) for pattern in patterns]
     chain = nm.KSChain(map(put, factors))
     dy, x = (_random((size, batch) if batch_last else (batch, size), dtype, size) for size in chain.shape)
