@@ -17,7 +17,7 @@ template <class Z, int SPACING> struct Intermediate {
 template <class X, class Right, class RightSubtile, class Left, class LeftSubtile, int THREADS, int RIGHT_STAGES,
           int LEFT_STAGES, class T = typename X::T>
 __global__ void __launch_bounds__(THREADS, 1)
-ks_monarch(const T* x, View x_view, const T* right, View right_view, const T* left, View left_view,
+ks_monarch(const T* x, View x_view, const T* left, View left_view, const T* right, View right_view,
            T* y, View y_view) {
     using Z = Tile<T, X::ROWS, Left::COLUMNS, Left::CHANNELS, false>;
     using Y = Tile<T, X::ROWS, Left::ROWS, Left::CHANNELS, false>;

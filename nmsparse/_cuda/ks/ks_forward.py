@@ -9,7 +9,7 @@ from ..runtime import driver
 from ..runtime.driver import Array, ceil_div
 from ..runtime.launches import PLANS_KEPT, Launch, Layout, best_splits, layout, on_arrays, run, wave
 from . import ks_tiling
-from .ks_operands import Stack, Tile, block_threads, schedule
+from .ks_operands import Tile, as_stack, block_threads, schedule
 from .ks_tiling import Tiling
 
 START_TILES = 2  # filling and draining a block's pipeline takes about as long as this many tiles
@@ -24,24 +24,22 @@ def multiply(x: Array, w: Array, y: Array, tiling: Tiling | None = None) -> None
 
 def plan(x: Layout, w: Layout, y: Layout, tiling: Tiling | None = None) -> Routine:
     """Plan what ``multiply`` does."""
-    batch_inner, (_, b, c, d) = x.batch_inner and y.batch_inner, w.shape
-    if not (batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS):
-        return _plan(x, w, y, batch_inner, driver.limits(), tiling).routine(x, w, y)
+    _, b, c, d = w.shape
+    if not (x.batch_inner and y.batch_inner and d > 1 and b * c > MAX_GATHERED_WEIGHTS):
+        return _plan(x, w, y, driver.limits(), tiling).routine(x, w, y)
 
     def by_channels(x: Array, w: Array, y: Array) -> None:
         """A block wants one channel, which is every d-th weight. The copy lives for this call only."""
         w = driver.contiguous_copy(w.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
-        _plan(layout(x), layout(w), layout(y), batch_inner, driver.limits(), tiling).launch(x, w, y)
+        _plan(layout(x), layout(w), layout(y), driver.limits(), tiling).launch(x, w, y)
 
     return on_arrays(by_channels, x, w, y)
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(
-    x: Layout, w: Layout, y: Layout, batch_inner: bool, limits: driver.Limits, tiling: Tiling | None
-) -> Launch:
+def _plan(x: Layout, w: Layout, y: Layout, limits: driver.Limits, tiling: Tiling | None) -> Launch:
     _, b, c, d = w.shape
-    channels = ks_tiling.tile_channels(w.dtype, d, batch_inner)
+    channels = ks_tiling.tile_channels(w.dtype, d, x.batch_inner and y.batch_inner)
     tilings = [tiling] if tiling else ks_tiling.forward(w.dtype, b, c, channels)
     for launch in (_plan_with(each, x, w, y, limits) for each in tilings):
         if launch.shared <= limits.shared_per_block:
@@ -79,11 +77,7 @@ def _plan_with(tiling: Tiling, x: Layout, w: Layout, y: Layout, limits: driver.L
     order, blocks = schedule(a, d, channels, runs, column_tiles)
 
     types = map(str, (x_tile, w_tile, y_tile, subtile))
-    views = (
-        x_tile.view(Stack.of_activations(x, a, d)),
-        w_tile.view(Stack.of_weights(w)),
-        y_tile.view(Stack.of_activations(y, a, d)),
-    )
+    views = x_tile.view(as_stack(x, a, d)), w_tile.view(w), y_tile.view(as_stack(y, a, d))
     scalars = order, np.int32(ceil_div(row_tiles, runs) * rows), np.bool_(resident)
     kernel = driver.kernel("ks_forward.cu", "ks_forward", *types, threads, stages)
     return Launch(kernel, blocks, threads, shared, views, scalars)

@@ -9,7 +9,7 @@ from ..runtime import driver, partial_sums
 from ..runtime.driver import Array, ceil_div
 from ..runtime.launches import PLANS_KEPT, Launch, Layout, best_splits, layout, wave
 from . import ks_factor, ks_tiling
-from .ks_operands import NO_VIEW, Stack, Tile, block_threads, schedule
+from .ks_operands import NO_VIEW, Tile, as_stack, block_threads, schedule, view
 from .ks_tiling import Tiling
 
 SPLIT_COST_ROWS = 256  # to start a block and store its sums takes about as long as this many rows
@@ -66,11 +66,11 @@ def _plan_with(
 
     types = map(str, (x_tile, dy_tile, dw_subtile, dx_subtile or "void"))
     views = (
-        x_tile.view(Stack.of_activations(x, a, d)),
-        dy_tile.view(Stack.of_activations(dy, a, d)),
-        w_tile.view(Stack.of_weights(w)),
-        x_tile.view(Stack.of_activations(dx, a, d)) if dx else NO_VIEW,
-        Stack.contiguous(a, b, c, d).view(),
+        x_tile.view(as_stack(x, a, d)),
+        dy_tile.view(as_stack(dy, a, d)),
+        w_tile.view(w),
+        x_tile.view(as_stack(dx, a, d)) if dx else NO_VIEW,
+        view(w.fresh()),
     )
     scalars = np.int64(a * b * c * d), order, np.int64(rows_per_split)
     kernel = driver.kernel("ks_grad.cu", "ks_grad", *types, threads, stages)

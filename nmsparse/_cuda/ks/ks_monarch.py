@@ -7,7 +7,7 @@ from ..runtime import driver
 from ..runtime.driver import ceil_div
 from ..runtime.launches import PLANS_KEPT, Launch, Layout
 from . import ks_tiling
-from .ks_operands import Stack, Tile, block_threads
+from .ks_operands import Tile, as_stack, block_threads
 
 CHANNELS = 16
 ROWS = (64, 32, 16)
@@ -19,10 +19,7 @@ L2_SPEEDUP = 1.6  # over DRAM; a cautious figure
 def plan(x: Layout, left: Layout, right: Layout, y: Layout) -> Routine | None:
     """Plan to overwrite y with x (left right)ᵀ, or return None if two launches are better."""
     launch = _plan(x, left, right, y, driver.limits())
-    if launch is None:
-        return None
-    routine = launch.routine(x, right, left, y)
-    return lambda x, left, right, y: routine(x, right, left, y)
+    return launch.routine(x, left, right, y) if launch else None
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -70,10 +67,10 @@ def _plan_with(
     threads = block_threads(max(right_subtile.threads, left_subtile.threads), x_tile, left_tile, y_tile)
     types = map(str, (x_tile, right_tile, right_subtile, left_tile, left_subtile))
     views = (
-        x_tile.view(Stack.of_activations(x, groups, 1)),
-        right_tile.view(Stack.of_weights(right)),
-        left_tile.view(Stack.of_weights(left)),
-        y_tile.view(Stack.of_activations(y, 1, channels)),
+        x_tile.view(as_stack(x, groups, 1)),
+        left_tile.view(left),
+        right_tile.view(right),
+        y_tile.view(as_stack(y, 1, channels)),
     )
     kernel = driver.kernel("ks_monarch.cu", "ks_monarch", *types, threads, right_stages, LEFT_STAGES)
     shared = z_bytes + max(right_stages * step_bytes, left_bytes)

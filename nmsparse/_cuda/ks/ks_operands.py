@@ -1,6 +1,8 @@
 """The host side of ks_view.cuh and ks_tile.cuh: arrays as stacks of matrices, tiles, and block order.
 
-Activations are always (batch, features) here; a batch-last array arrives as its transposed view.
+A *stack* has the axes GROUP, ROW, COLUMN and CHANNEL: one matrix for each group i < a and channel l < d.
+Weights are one as they are. Activations are always (batch, features) here; a batch-last array arrives
+as its transposed view.
 """
 
 from typing import NamedTuple
@@ -11,68 +13,24 @@ from ..runtime import driver
 from ..runtime.driver import ceil_div
 from ..runtime.launches import VECTOR_BYTES, Layout
 
+GROUP, ROW, COLUMN, CHANNEL = range(4)
 BAND = 8  # row tiles that run side by side, and so read their weights from DRAM once
 
 _VIEW = np.dtype([("sizes", "i8", 3), ("strides", "i8", 4), ("vectorized", "i8")])
 _SCHEDULE = np.dtype([("counts", "u4", 5)])
-
-
-class Axis(NamedTuple):
-    size: int
-    stride: int  # in elements
-
-
-class Stack(NamedTuple):
-    """An array as one matrix for each group i < a and channel l < d."""
-
-    group: Axis
-    row: Axis
-    column: Axis
-    channel: Axis
-    misalignment: int
-
-    @classmethod
-    def of_weights(cls, w: Layout) -> "Stack":
-        group, row, column, channel = map(Axis, w.shape, [stride // w.dtype.itemsize for stride in w.strides])
-        return cls(group, row, column, channel, w.misalignment)
-
-    @classmethod
-    def of_activations(cls, x: Layout, a: int, d: int) -> "Stack":
-        row, feature = (stride // x.dtype.itemsize for stride in x.strides)
-        width = x.shape[1] // (a * d)
-        axes = Axis(a, width * d * feature), Axis(x.shape[0], row), Axis(width, d * feature), Axis(d, feature)
-        return cls(*axes, x.misalignment)
-
-    @classmethod
-    def contiguous(cls, a: int, b: int, c: int, d: int) -> "Stack":
-        return cls(Axis(a, b * c * d), Axis(b, c * d), Axis(c, d), Axis(d, 1), 0)
-
-    def transposed(self) -> "Stack":
-        return self._replace(row=self.column, column=self.row)
-
-    def has_vectors(self, along: tuple[str, ...], length: int, itemsize: int) -> bool:
-        """Whether the named axes, innermost first, form one run of aligned vectors of ``length`` elements."""
-        run = 1
-        for name in along:
-            size, stride = getattr(self, name)
-            if size > 1 and stride != run:
-                return False
-            run *= size
-        others = [getattr(self, name) for name in ("group", "row", "column", "channel") if name not in along]
-        return (
-            run % length == 0
-            and self.misalignment % min(length * itemsize, VECTOR_BYTES) == 0
-            and all(size == 1 or stride % length == 0 for size, stride in others)
-        )
-
-    def view(self, vectorized: bool = False) -> np.void:
-        """Return the kernel's ``View``."""
-        sizes = self.row.size, self.column.size, self.channel.size
-        strides = self.group.stride, self.row.stride, self.column.stride, self.channel.stride
-        return np.void((sizes, strides, vectorized), _VIEW)
-
-
 NO_VIEW = np.void((0, 0, False), _VIEW)  # goes with a null pointer
+
+
+def as_stack(x: Layout, a: int, d: int) -> Layout:
+    """Return an activation as a stack."""
+    (batch, features), (row, feature) = x.shape, x.strides
+    width = features // (a * d)
+    return x._replace(shape=(a, batch, width, d), strides=(width * d * feature, row, d * feature, feature))
+
+
+def view(stack: Layout, vectorized: bool = False) -> np.void:
+    """Return the kernel's ``View``."""
+    return np.void((stack.shape[ROW:], stack.element_strides, vectorized), _VIEW)
 
 
 class Tile(NamedTuple):
@@ -97,17 +55,19 @@ class Tile(NamedTuple):
         pitch = 48 if self.line_bytes == 32 else ceil_div(self.line_bytes, 64) * 64 + 32
         return (self.columns if self.column_major else self.rows) * pitch
 
-    def view(self, stack: Stack) -> np.void:
+    def view(self, stack: Layout) -> np.void:
         """Return the ``View`` through which this tile copies an array, in vectors if it can."""
         length = VECTOR_BYTES // self.dtype.itemsize
-        position = "row" if self.column_major else "column"
+        position = ROW if self.column_major else COLUMN
         if self.channels == 1:
-            along: tuple[str, ...] = (position,)
-        elif self.channels % length == 0:
-            along = ("channel",)
-        else:  # a vector spans several positions, so the tile has every channel
-            along = ("channel", position)
-        return stack.view(stack.has_vectors(along, length, self.dtype.itemsize))
+            return view(stack, stack.has_vectors(position, length))
+        if self.channels % length == 0:
+            return view(stack, stack.has_vectors(CHANNEL, length))
+        # A vector spans several positions, so the tile has every channel, and both axes must form one run.
+        shape, d = list(stack.shape), stack.shape[CHANNEL]
+        is_one_run = shape[position] == 1 or stack.strides[position] == d * stack.itemsize
+        shape[position], shape[CHANNEL] = 1, shape[position] * d
+        return view(stack, is_one_run and stack._replace(shape=tuple(shape)).has_vectors(CHANNEL, length))
 
 
 def block_threads(multiplying: int, *tiles: Tile) -> int:

@@ -9,7 +9,7 @@ from ..._core.arrays import Routine, accumulator
 from ..runtime import driver, partial_sums
 from ..runtime.driver import WARP, Array, ceil_div
 from ..runtime.launches import PLANS_KEPT, VECTOR_BYTES, Launch, Layout, layout
-from .ks_operands import NO_VIEW, Stack
+from .ks_operands import CHANNEL, NO_VIEW, ROW, as_stack, view
 
 MAX_SIDE = 4
 THREADS = 128
@@ -42,7 +42,6 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
     """Plan a launch, in the kernel's own names."""
     a, b, c, d = w.shape
     batch, batch_inner = x.shape[0], x.batch_inner
-    sum_size = accumulator(w.dtype).itemsize
     vector = VECTOR_BYTES // w.dtype.itemsize
     if not batch_inner:
         vector = math.gcd(vector, d)
@@ -60,14 +59,13 @@ def _plan(x: Layout, dy: Layout | None, w: Layout, y: Layout | None) -> tuple[La
     def activations(array: Layout | None) -> np.void:
         if array is None:
             return NO_VIEW
-        stack = Stack.of_activations(array, a, d)
-        return stack.view(stack.has_vectors(("row" if batch_inner else "channel",), vector, w.dtype.itemsize))
+        stack = as_stack(array, a, d)
+        return view(stack, stack.has_vectors(ROW if batch_inner else CHANNEL, vector))
 
-    def weights(stack: Stack, itemsize: int) -> np.void:
-        return stack.view(stack.has_vectors(("channel",), channels, itemsize))
-
-    w_view = weights(Stack.of_weights(w), w.dtype.itemsize)
-    dw_view = weights(Stack.contiguous(a, c, b, d).transposed(), sum_size)
+    # The sums are contiguous in the shape of the caller's weights, of which w is the transpose.
+    sums = accumulator(w.dtype)
+    dw = Layout(sums, w.shape, tuple(step * sums.itemsize for step in (b * c * d, d, b * d, 1)))
+    w_view, dw_view = (view(stack, stack.has_vectors(CHANNEL, channels)) for stack in (w, dw))
     views = activations(x), activations(dy), w_view, activations(y), dw_view
     scalars = np.int64(a * b * c * d), np.int64(a), np.int64(splits)
     flags = batch_inner, y is not None, dy is not None
