@@ -6,7 +6,7 @@ from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
-from .masks.tsenor import tsenor_mask, tsenor_plan
+from .masks.tsenor import tsenor_mask
 from .packed.nm_matmul import plan_nm_matmul
 from .packed.nm_weight_grad import plan_nm_weight_grad
 from .packed.packing import nm_check, nm_pack, nm_unpack

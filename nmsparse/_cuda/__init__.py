@@ -5,7 +5,7 @@ from .masks.exact import exact_mask, signed_mask
 from .masks.greedy import greedy_mask
 from .masks.nm import nm_mask
 from .masks.pattern import apply_mask, is_transposable
-from .masks.tsenor import tsenor_mask, tsenor_plan
+from .masks.tsenor import tsenor_mask
 from .packed.bitmap import nm_check
 from .packed.nm_matmul import plan_nm_matmul, plan_nm_weight_grad
 from .packed.nm_pack import nm_pack

@@ -32,11 +32,8 @@ class Backend(Hashable, Protocol):
 
     def tsenor_mask(
         self, w: Array, n: int, m: int, out: Array, check_finite: bool, tau: float, iterations: int
-    ) -> int | None: ...
-
-    def tsenor_plan(
-        self, w: Array, n: int, m: int, out: Array, check_finite: bool, tau: float, iterations: int
-    ) -> int | None: ...
+    ) -> int | None:
+        """The masks, or the fractional plans if ``out`` is float32."""
 
     def nm_mask(self, w: Array, n: int, m: int, mask: Array, check_finite: bool) -> int | None: ...
 

@@ -103,12 +103,7 @@ def tsenor(
     iterations : int
         Rounds of Dykstra's projections, from 1 to 100,000.
     """
-    tau, iterations = _check_dykstra(tau, iterations)
-
-    def heuristic_of(backend: backends.Backend) -> Solver:
-        return partial(backend.tsenor_mask, tau=tau, iterations=iterations)
-
-    return _solve_blocks(heuristic_of, w, n, m, pad, check_finite, signed, within)
+    return _solve_blocks(_tsenor_of(tau, iterations), w, n, m, pad, check_finite, signed, within)
 
 
 def tsenor_plan(
@@ -126,12 +121,7 @@ def tsenor_plan(
     Its entries are float32 in [0, 1], and the sums of each block's rows and columns approach n as the
     iterations converge. For the arguments, see :func:`tsenor`.
     """
-    tau, iterations = _check_dykstra(tau, iterations)
-
-    def heuristic_of(backend: backends.Backend) -> Solver:
-        return partial(backend.tsenor_plan, tau=tau, iterations=iterations)
-
-    return _solve_blocks(heuristic_of, w, n, m, pad, check_finite, is_plan=True)
+    return _solve_blocks(_tsenor_of(tau, iterations), w, n, m, pad, check_finite, is_plan=True)
 
 
 def nm_mask(
@@ -270,7 +260,8 @@ def _as_matrices(array: Array) -> Array:
     return array[None] if array.ndim == 2 else array.reshape(-1, *(1, 1, *array.shape)[-2:])
 
 
-def _check_dykstra(tau: Any, iterations: Any) -> tuple[float, int]:
+def _tsenor_of(tau: Any, iterations: Any) -> Callable[[backends.Backend], Solver]:
+    """A back end's TSENOR with these settings, which are checked now."""
     if isinstance(tau, bool) or not isinstance(tau, numbers.Real):
         raise TypeError(f"tau must be a number, got {tau!r}")
     if not 0 < float(tau) <= MAX_TAU:
@@ -278,7 +269,7 @@ def _check_dykstra(tau: Any, iterations: Any) -> tuple[float, int]:
     iterations = check_integer("iterations", iterations)
     if not 1 <= iterations <= MAX_ITERATIONS:
         raise ValueError(f"iterations must be from 1 to {MAX_ITERATIONS}, got {iterations}")
-    return float(tau), iterations
+    return lambda backend: partial(backend.tsenor_mask, tau=float(tau), iterations=iterations)
 
 
 def _report_non_finite(w: Array, found: int | None) -> None:

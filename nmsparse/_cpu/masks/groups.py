@@ -50,19 +50,9 @@ def block_kernel(solve_group: Any, groups: int = 1) -> Callable[..., int]:
     together = groups * LANES
 
     def solve_range(
-        w: Any,
-        out: Any,
-        n: int,
-        m: int,
-        tau: float,
-        iterations: int,
-        signed: bool,
-        width: Any,
-        loader: int,
-        memory: Any,
-        start: int,
-        stop: int,
+        w: Any, out: Any, options: Any, width: Any, loader: int, memory: Any, start: int, stop: int
     ) -> int:
+        n, m, tau, iterations, signed = options
         source, target = matrices(w), matrices(out)
         staging = int64(memory.ctypes.data)
         strip = pointer(staging + m * STRIP_STRIDE * 8, float32)
@@ -97,7 +87,7 @@ def solve_blocks(
     """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
     m = settings.m
     blocks, width, scratch_bytes = _measure(w.shape, m)
-    arguments = describe(w), describe(out), *settings[:5], Static(static or width), strip_loader()
+    arguments = describe(w), describe(out), settings[:5], Static(static or width), strip_loader()
 
     def solve_groups(start: int, stop: int) -> int:
         return solve_range(*arguments, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks))

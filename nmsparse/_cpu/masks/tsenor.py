@@ -46,11 +46,8 @@ def _exponentiate(kernel: Any, scores: Any, f: Any, g: Any, settings: Settings, 
     for i in range(settings.m):
         row = i * size(width)
         for j in range(settings.m):
-            put(
-                kernel,
-                row + j,
-                _exp2(get(scores, row + j) * (settings.tau * _LOG2_E) - get(f, i) - get(g, j)),
-            )
+            exponent = get(scores, row + j) * (settings.tau * _LOG2_E) - get(f, i) - get(g, j)
+            put(kernel, row + j, _exp2(exponent))
         for j in range(settings.m, size(width)):
             put(kernel, row + j, splat(0, float32, LANES))
 
@@ -70,10 +67,9 @@ def _invert(caps: Any, u: Any, m: int) -> None:
 
 
 @helper
-def _first_iteration(
-    kernel: Any, scores: Any, u: Any, v: Any, f: Any, g: Any, settings: Settings, width: Any
-) -> None:
+def _first_iteration(kernel: Any, scores: Any, lines: Any, settings: Settings, width: Any) -> None:
     """Scale rows, then columns, each after taking out its maximum: these factors alone can be huge."""
+    u, caps, v, f, g = lines
     n, m, stride, slope = settings.n, settings.m, size(width), settings.tau * _LOG2_E
     for i in range(m):
         top = splat(0, float32, LANES)
@@ -101,6 +97,7 @@ def _first_iteration(
         for i in range(m):
             total += get(kernel, i * stride + j) * get(u, i)
         put(v, j, n / total)
+    _invert(caps, u, m)
 
 
 @inline
@@ -128,13 +125,6 @@ def _iterate(kernel: Any, lines: Any, n: int, m: int, width: Any) -> None:
 
 
 @helper
-def _begin(plan: Any, scores: Any, lines: Any, settings: Settings, width: Any) -> None:
-    u, caps, v, f, g = lines
-    _first_iteration(plan, scores, u, v, f, g, settings, width)
-    _invert(caps, u, settings.m)
-
-
-@helper
 def _renew_kernel(plan: Any, scores: Any, lines: Any, settings: Settings, width: Any) -> None:
     u, caps, v, f, g = lines
     _absorb(u, f, settings.m)
@@ -153,24 +143,25 @@ def _finish(plan: Any, lines: Any, m: int, width: Any) -> None:
 
 
 @helper
-def _dykstra(plan: Any, scores: Any, settings: Settings, width: Any) -> None:
-    """Fill a tile with T."""
+def _dykstra(strip: Any, settings: Settings, width: Any, work: Any) -> tuple[Any, Any]:
+    """T and the scores of one group of blocks, in the first two tiles of ``work``."""
+    scores, plan = pointer(work, float32), pointer(tile(work, 1, width), float32)
+    load_scores(scores, strip, settings.m, width, 1.0)
     u, caps, v = local(float32, width, LANES), local(float32, width, LANES), local(float32, width, LANES)
     lines = u, caps, v, local(float32, width, LANES), local(float32, width, LANES)
-    _begin(plan, scores, lines, settings, width)
+    _first_iteration(plan, scores, lines, settings, width)
     for iteration in range(1, settings.iterations):
         if settings.tau > PLAIN_TAU and iteration % ABSORB_EVERY == 0:
             _renew_kernel(plan, scores, lines, settings, width)
         _iterate(plan, lines, settings.n, settings.m, width)
     _finish(plan, lines, settings.m, width)
+    return plan, scores
 
 
 @helper
 def tsenor(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Write the masks of one group of blocks."""
-    scores, plan = pointer(work, float32), pointer(tile(work, 1, width), float32)
-    load_scores(scores, strip, settings.m, width, 1.0)
-    _dykstra(plan, scores, settings, width)
+    plan, scores = _dykstra(strip, settings, width, work)
     round_and_search(out, plan, scores, settings, width, tile(work, 2, width))
 
 
@@ -189,7 +180,7 @@ def tsenor4(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> 
     for half in range(2):
         plan, scores, lines = _half(work, room, half, width)
         load_scores(scores, strip + half * LANES * m, m, width, 1.0)
-        _begin(plan, scores, lines, settings, width)
+        _first_iteration(plan, scores, lines, settings, width)
     for iteration in range(1, settings.iterations):
         for half in range(2):
             plan, scores, lines = _half(work, room, half, width)
@@ -205,9 +196,7 @@ def tsenor4(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> 
 @helper
 def transport(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> None:
     """Write the fractional plans of one group of blocks."""
-    m, scores, plan = settings.m, pointer(work, float32), pointer(tile(work, 1, width), float32)
-    load_scores(scores, strip, m, width, 1.0)
-    _dykstra(plan, scores, settings, width)
+    m, plan = settings.m, _dykstra(strip, settings, width, work)[0]
     for lane in range(LANES):
         for i in range(m):
             row = pointer(out, float32) + i * STRIP_STRIDE + lane * m
@@ -222,13 +211,8 @@ _tsenor4_range = block_kernel(tsenor4, groups=2)
 def tsenor_mask(
     w: np.ndarray, n: int, m: int, out: np.ndarray, check_finite: bool, tau: float, iterations: int
 ) -> int | None:
-    """Write the TSENOR masks of ``w``; return the flat index of its first non-finite entry."""
-    solve_range = _tsenor4_range if m == 4 else _tsenor_range
-    return solve_blocks(solve_range, w, out, Settings(n, m, tau, iterations), 12 + iterations / 4)
-
-
-def tsenor_plan(
-    w: np.ndarray, n: int, m: int, out: np.ndarray, check_finite: bool, tau: float, iterations: int
-) -> int | None:
-    """Write the float32 plans of ``w``; return the flat index of its first non-finite entry."""
-    return solve_blocks(_transport_range, w, out, Settings(n, m, tau, iterations), 4 + iterations / 4)
+    """Write the masks of ``w``, or its plans if ``out`` is float32; return its first non-finite index."""
+    settings = Settings(n, m, tau, iterations)
+    if out.dtype == np.float32:
+        return solve_blocks(_transport_range, w, out, settings, 4 + iterations / 4)
+    return solve_blocks(_tsenor4_range if m == 4 else _tsenor_range, w, out, settings, 12 + iterations / 4)

@@ -17,9 +17,6 @@ def tsenor_mask(
     return launch_checked(_plan(layout(w), n, m, out.dtype, tau, iterations), w, out, check_finite)
 
 
-tsenor_plan = tsenor_mask
-
-
 @functools.lru_cache(PLANS_KEPT)
 def _plan(w: Layout, n: int, m: int, out_dtype: np.dtype, tau: float, iterations: int) -> Launch:
     kernel = driver.kernel("tsenor.cu", "tsenor", w.dtype, n, m, out_dtype)
