@@ -200,7 +200,8 @@ def test_a_traced_array_is_sent_to_the_jax_adapter():
 def test_overlap_is_found_from_a_device_arrays_addresses_alone():
     def on_gpu(offset):
         pointer = types.SimpleNamespace(ptr=0x7000_0000_0000 + offset)
-        return types.SimpleNamespace(data=pointer, shape=(4, 8), strides=(64, 4), itemsize=4, size=32)
+        layout = {"dtype": np.dtype("f4"), "shape": (4, 8), "strides": (64, 4), "itemsize": 4, "size": 32}
+        return types.SimpleNamespace(data=pointer, **layout)
 
     arrays.check_writable(on_gpu(0), {"x": on_gpu(32)})
     with pytest.raises(ValueError, match="out overlaps x"):

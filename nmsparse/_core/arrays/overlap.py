@@ -1,11 +1,11 @@
 """Whether an array can take a result: it must share no memory with itself or with an input."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from .dtypes import Array
+from .layouts import Layout, take_apart, view_at
 
 
 def check_writable(out: Array, inputs: dict[str, Array]) -> None:
@@ -13,9 +13,7 @@ def check_writable(out: Array, inputs: dict[str, Array]) -> None:
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array")
     span = out.itemsize
-    for stride, length in sorted(
-        (abs(stride), length) for stride, length in zip(out.strides, out.shape, strict=True)
-    ):
+    for stride, length in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
         if out.size and length > 1 and stride < span:
             raise ValueError(
                 f"out's entries may overlap each other (strides {out.strides}); pass a plain array"
@@ -27,8 +25,6 @@ def check_writable(out: Array, inputs: dict[str, Array]) -> None:
 
 
 def _may_overlap(first: Array, second: Array) -> bool:
-    if not (first.size and second.size):
-        return False
     effort: Any = 100_000  # Past this many steps of an exact test, NumPy assumes an overlap.
     return np.may_share_memory(_addresses(first), _addresses(second), max_work=effort)
 
@@ -37,7 +33,5 @@ def _addresses(array: Array) -> np.ndarray:
     """A NumPy array at the same addresses. It must not be read, but an overlap test does not read it."""
     if isinstance(array, np.ndarray):
         return array
-    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}"}
-    return np.asarray(
-        SimpleNamespace(__array_interface__={"version": 3, "data": (array.data.ptr, True), **layout})
-    )
+    fields, address, _ = take_apart(array)
+    return view_at(np, Layout(*fields), address)
