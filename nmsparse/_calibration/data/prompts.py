@@ -45,9 +45,8 @@ def chats(opening: list[int], length: int) -> Form:
 
 def questions(tokenizer: Any, opening: list[int]) -> Form:
     """Short exchanges, half of them about a random word."""
-    bare, leading = (
-        [_tokens(tokenizer, start) for start in each] for each in (_QUESTION_STARTS, _BEFORE_A_WORD)
-    )
+    bare = [_tokens(tokenizer, start) for start in _QUESTION_STARTS]
+    leading = [_tokens(tokenizer, start) for start in _BEFORE_A_WORD]
     words = list(_words(tokenizer))[:_WORDS]
     starts = [[*lead, word] for lead, word in zip(itertools.cycle(leading), words)]
     starts += itertools.islice(itertools.cycle(bare), len(starts))
@@ -95,10 +94,8 @@ def _to_next_turn(tokenizer: Any) -> list[int]:
 def _words(tokenizer: Any) -> dict[int, str]:
     """The common tokens that are words of some length, or all of them if none is."""
     special = special_tokens(tokenizer)
-    common = [token for token in sorted(tokenizer.get_vocab().values()) if token not in special][
-        :_COMMON_TOKENS
-    ]
-    texts = {token: tokenizer.decode([token]).strip() for token in common}
+    ordinary = [token for token in sorted(tokenizer.get_vocab().values()) if token not in special]
+    texts = {token: tokenizer.decode([token]).strip() for token in ordinary[:_COMMON_TOKENS]}
     return {
         token: word
         for token, word in texts.items()

@@ -21,9 +21,8 @@ _QUESTION_MARKS = "?\N{FULLWIDTH QUESTION MARK}"
 def sampling_need(runner: Runner, length: int) -> MemoryNeed:
     """The blocks, and beside them nothing less than the head and one batch of hidden states."""
     table = runner.model.get_input_embeddings().weight
-    floor = (
-        wide_bytes([*runner.in_blocks.values(), table]) + WIDE * _WINDOWS_AT_ONCE * length * table.shape[1]
-    )
+    hidden_states = WIDE * _WINDOWS_AT_ONCE * length * table.shape[1]
+    floor = wide_bytes([*runner.in_blocks.values(), table]) + hidden_states
     advice = "calibration on a text alone holds one block at a time"
     return MemoryNeed("self-calibration, which holds the whole model,", floor, runner.device, advice)
 
@@ -47,18 +46,18 @@ def sample_windows(
     samples = {seed: saved["tokens"] for seed, saved in stored.items() if saved}
     if missing := {seed: batch for seed, batch in batches.items() if seed not in samples}:
         done, total = 0, sum(size for _, size in missing.values()) * length
+
+        def on_tokens(count: int) -> None:
+            on_step(done + count, total)
+
         with (
             sampling_need(runner, length).met(),
             runner.outside(wide=True),
             override_tensors(runner.model, runner.load_blocks()),
         ):
             for seed, (form, size) in missing.items():
-
-                def on_share(share: float, done: int = done, size: int = size) -> None:
-                    on_step(done + int(share * size * length), total)
-
                 with seeded(seed, runner.device):
-                    samples[seed] = _sample(runner, tokenizer, form, size, length, on_share)
+                    samples[seed] = _sample(runner, tokenizer, form, size, length, on_tokens)
                 snapshots.save(f"samples-{seed}", {"tokens": samples[seed]})
                 on_step(done := done + size * length, total)
     nothing = torch.empty(0, length, dtype=torch.long)
@@ -95,7 +94,7 @@ def _steering(
 
 
 def _sample(
-    runner: Runner, tokenizer: Any, form: Form, count: int, length: int, on_share: Callable[[float], None]
+    runner: Runner, tokenizer: Any, form: Form, count: int, length: int, on_tokens: Callable[[int], None]
 ) -> torch.Tensor:
     """Write `count` windows, past the end of a turn or a text, while the model holds all its tensors."""
     each, tokens = form.pieces(length)
@@ -113,7 +112,7 @@ def _sample(
         odds = top.values.softmax(1) if place else top.values.isfinite().float()
         drawn = top.indices.gather(1, odds.multinomial(1)).flatten().tolist()
         chosen = before.new_tensor([[piece.send(token)] for piece, token in zip(pieces, drawn, strict=True)])
-        on_share(place / tokens)
+        on_tokens(int(place / tokens * count * length))
         return torch.zeros_like(scores).scatter_(1, chosen, 1.0)
 
     if missing := len(form.opening) + tokens - written.shape[1]:

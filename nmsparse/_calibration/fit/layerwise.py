@@ -78,9 +78,7 @@ class Calibrator:
         trace, output = self._pruned.trace(self._finder(self._pruned))
         stages, can_check = trace.stages(self._weights), bool(tensors_in(output))
         del trace, output
-        owners = {
-            ".".join(name.split(".")[:end]) for name in self._weights for end in range(1, name.count(".") + 1)
-        }
+        owners = {name[:end] for name in self._weights for end, char in enumerate(name) if char == "."}
         modules = [model.get_submodule(name) for name in owners if can_check]
         self._prune_stages(stages, modules, allowance, on_weight)
         if not agree(self._pruned.output(0), self._pruned.output(0, afresh=True)):

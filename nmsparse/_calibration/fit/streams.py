@@ -1,7 +1,7 @@
 """Running every batch through a module again for each stage, without redoing what is settled."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,35 +28,36 @@ class Allowance:
 class _Memo:
     """For one batch, the outputs of the outermost submodules that ran before any unpruned weight."""
 
-    def __init__(self, allowance: Allowance) -> None:
-        self._allowance = allowance
+    def __init__(self, modules: Collection[nn.Module], allowance: Allowance) -> None:
+        self._modules, self._allowance = modules, allowance
         self._outputs: dict[nn.Module, Any] = {}
-        self._called: list[nn.Module] = []
-        self._is_settled = False
 
-    def start(self, *, keeps: bool) -> None:
-        self._called, self._is_settled = [], keeps
+    def recalling(self, may_keep: Callable[[], bool]) -> AbstractContextManager[None]:
+        """For one run, which skips the submodules whose outputs are kept."""
+        called: list[nn.Module] = []
 
-    def unsettle(self) -> None:
-        self._is_settled = False
+        def call(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if module in called:  # only its first call is kept
+                return forward(*args, **kwargs)
+            called.append(module)
+            if module in self._outputs:
+                return copied(self._outputs[module])
+            start = len(called)
+            output = forward(*args, **kwargs)
+            if may_keep() and all(leaf is None or torch.is_tensor(leaf) for leaf in tree_leaves(output)):
+                self._keep(module, output, [each for each in called[start:] if each in self._outputs])
+            return output
 
-    def call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if module in self._called:  # only its first call is kept
-            return forward(*args, **kwargs)
-        self._called.append(module)
-        if module in self._outputs:
-            return copied(self._outputs[module])
-        start = len(self._called)
-        output = forward(*args, **kwargs)
-        if self._is_settled and all(leaf is None or torch.is_tensor(leaf) for leaf in tree_leaves(output)):
-            inner = [each for each in self._called[start:] if each in self._outputs]
-            growth = _bytes_in(output) - _bytes_in([self._outputs[each] for each in inner])
-            if growth <= self._allowance.left:
-                self._allowance.left -= growth
-                for each in inner:
-                    del self._outputs[each]
-                self._outputs[module] = copied(output)
-        return output
+        return override_forward({module: partial(call, module) for module in self._modules})
+
+    def _keep(self, module: nn.Module, output: Any, inner: list[nn.Module]) -> None:
+        """In place of the outputs of the `inner` modules, if it fits."""
+        growth = _bytes_in(output) - _bytes_in([self._outputs[each] for each in inner])
+        if growth <= self._allowance.left:
+            self._allowance.left -= growth
+            for each in inner:
+                del self._outputs[each]
+            self._outputs[module] = copied(output)
 
 
 class Stream:
@@ -77,19 +78,19 @@ class Stream:
 
     def remember(self, modules: Collection[nn.Module], allowance: Allowance) -> None:
         """From now on keep these submodules' outputs once they are settled, and forget all others."""
-        self._modules, self._memos = modules, [_Memo(allowance) for _ in range(self.count)]
+        self._memos = [_Memo(modules, allowance) for _ in range(self.count)]
 
     def hook(self, number: int, finder: MatmulFinder, stage: Stage) -> Hook:
         """Run a batch as far as the stage needs. `finder` has the weights that are not pruned yet."""
-        hook = Hook(finder, stage, self._memos[number].unsettle)
-        with self._recalling(number, keeps=True), suppress(Stop), hook:
+        hook = Hook(finder, stage)
+        with self._memos[number].recalling(lambda: hook.is_before_weights), suppress(Stop), hook:
             self._call(number)
         return hook
 
     def output(self, number: int, *, afresh: bool = False) -> Any:
         # Watched like the other runs, since PyTorch then fuses less, and so rounds differently.
-        idle = Hook(MatmulFinder({}, {}), Stage([]), lambda: None)
-        with nullcontext() if afresh else self._recalling(number, keeps=False), idle:
+        idle = Hook(MatmulFinder({}, {}), Stage([]))
+        with nullcontext() if afresh else self._memos[number].recalling(lambda: False), idle:
             return self._call(number)
 
     def trace(self, finder: MatmulFinder) -> tuple[Trace, Any]:
@@ -101,13 +102,6 @@ class Stream:
         return_freed_memory()
         with override_tensors(self._model, self.tensors), seeded(number, self.device):
             return self._run(number)
-
-    @contextmanager
-    def _recalling(self, number: int, *, keeps: bool) -> Iterator[None]:
-        memo = self._memos[number]
-        memo.start(keeps=keeps)
-        with override_forward({module: partial(memo.call, module) for module in self._modules}):
-            yield
 
 
 def _bytes_in(tensors: Any) -> int:

@@ -68,11 +68,10 @@ class Runner:
             return widen(tensor, self.device) if wide else tensor
 
         own = self.parts[None]
-        matrices = {name: t for name, t in own.items() if t.ndim > 1 and isinstance(t, nn.Parameter)}
         deferred = {
             id(tensor): Deferred(partial(read, name), tensor, self.device)
-            for name, tensor in matrices.items()
-            if tensor.is_floating_point()
+            for name, tensor in own.items()
+            if isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and tensor.is_floating_point()
         }
         tensors = {name: deferred[id(tensor)] for name, tensor in own.items() if id(tensor) in deferred}
         tensors |= widen_all(self.load(None, own.keys() - tensors.keys()), self.device)

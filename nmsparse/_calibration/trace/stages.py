@@ -1,7 +1,7 @@
 """The order in which a module's weights are used, and what each of them reads."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,12 +116,12 @@ class Stop(BaseException):
 class Hook(TorchDispatchMode):
     """Takes from one run the `inputs` of a stage's pieces, and the `residual` that they add to.
 
-    `on_unpruned` is called at each product with any of the finder's weights.
+    `is_before_weights` holds until the run's first product with any of the finder's weights.
     """
 
-    def __init__(self, finder: MatmulFinder, stage: Stage, on_unpruned: Callable[[], None]) -> None:
+    def __init__(self, finder: MatmulFinder, stage: Stage) -> None:
         super().__init__()
-        self._finder, self._stage, self._on_unpruned = finder, stage, on_unpruned
+        self._finder, self._stage, self.is_before_weights = finder, stage, True
         self._sum: _Sum | None = None
         self.inputs: list[tuple[Piece, torch.Tensor]] = []
         self.residual: torch.Tensor | None = None
@@ -129,7 +129,7 @@ class Hook(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stage = self._stage
         for piece, x, unfold, is_whole_result in self._finder.find(func, args):
-            self._on_unpruned()
+            self.is_before_weights = False
             if self._sum is None and piece.name in stage.names:
                 self.inputs.append((piece, unfold(x)))
                 if stage.additions and is_whole_result:  # with no product, the sum is the residual alone

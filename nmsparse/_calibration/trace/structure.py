@@ -18,7 +18,11 @@ def find_stacks(model: Any) -> list[Stack]:
     kind = type(model).__name__
     if not hasattr(model, "can_generate"):
         raise ValueError(f"{kind} is not a Hugging Face model; calibrate it with nmsparse.torch.prune_module")
-    require_text_input(kind, model.main_input_name)
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"{kind} takes {model.main_input_name}, which no text can supply; calibrate it on such input "
+            "with nmsparse.torch.prune_module"
+        )
     names = {module: name for name, module in model.named_modules()}
     scopes = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
     stacks = []
@@ -42,14 +46,6 @@ def block_of(name: str, blocks: Collection[str]) -> str | None:
     while name and name not in blocks:
         name = name.rpartition(".")[0]
     return name or None
-
-
-def require_text_input(kind: str, main_input: object) -> None:
-    if main_input != "input_ids":
-        raise ValueError(
-            f"{kind} takes {main_input}, which no text can supply; calibrate it on such input with "
-            "nmsparse.torch.prune_module"
-        )
 
 
 def _lists_in(module: nn.Module, config: Any) -> Iterator[tuple[nn.ModuleList, Any]]:
