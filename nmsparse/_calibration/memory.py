@@ -18,15 +18,15 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class MemoryNeed(NamedTuple):
-    """Some `work` cannot do with fewer than `floor` more bytes on the device."""
+    """Some `work` cannot do with fewer than `min_bytes` more bytes on the device."""
 
     work: str
-    floor: int
+    min_bytes: int
     device: torch.device
     advice: str
 
     def require(self) -> None:
-        if self.floor > (free := free_memory(self.device)):
+        if self.min_bytes > (free := free_memory(self.device)):
             raise self._error(f"{free / 1e9:.1f} GB is free")
 
     @contextmanager
@@ -42,7 +42,7 @@ class MemoryNeed(NamedTuple):
             raise
 
     def _error(self, supply: str) -> MemoryError:
-        need = f"{self.work} needs at least {self.floor / 1e9:.1f} GB of memory on {self.device}"
+        need = f"{self.work} needs at least {self.min_bytes / 1e9:.1f} GB of memory on {self.device}"
         return MemoryError(f"{need}, and {supply}; {self.advice}")
 
 

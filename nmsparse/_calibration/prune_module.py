@@ -77,8 +77,8 @@ def prune_module(
         batch = tree_map_only(torch.Tensor, lambda t: widen(t, chosen_device).clone(), held[number])
         return (forward or _call)(model, batch)
 
-    floor = WIDE * sum(tensors[name].numel() for name in weights)
-    need = MemoryNeed("calibration", floor, chosen_device, "use smaller batches")
+    min_bytes = WIDE * sum(tensors[name].numel() for name in weights)
+    need = MemoryNeed("calibration", min_bytes, chosen_device, "use smaller batches")
     with need.met(), evaluating(model, chosen_device):
         dense = widen_all(tensors, chosen_device)
         streams = [Stream(model, dense, run, len(held), chosen_device) for _ in range(2)]

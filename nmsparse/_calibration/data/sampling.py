@@ -22,9 +22,9 @@ def sampling_need(runner: Runner, length: int) -> MemoryNeed:
     """The blocks, and beside them nothing less than the head and one batch of hidden states."""
     table = runner.model.get_input_embeddings().weight
     hidden_states = WIDE * _WINDOWS_AT_ONCE * length * table.shape[1]
-    floor = wide_bytes([*runner.in_blocks.values(), table]) + hidden_states
+    min_bytes = wide_bytes([*runner.in_blocks.values(), table]) + hidden_states
     advice = "calibration on a text alone holds one block at a time"
-    return MemoryNeed("self-calibration, which holds the whole model,", floor, runner.device, advice)
+    return MemoryNeed("self-calibration, which holds the whole model,", min_bytes, runner.device, advice)
 
 
 def sample_windows(
@@ -77,7 +77,10 @@ def _batch_sizes(form: Form, count: int, length: int) -> list[int]:
 def _steering(
     tokenizer: Any, special: set[int], start: list[int], to_reply: Sequence[int], longest: int
 ) -> Generator[int, int, None]:
-    """Is sent each token that the model would write next, and yields the one that stands there."""
+    """Forces `start`, lets the model end the question, forces `to_reply`, and then lets it write freely.
+
+    It is sent each token that the model has drawn, and yields the one to write in its place.
+    """
     drawn = yield 0
     for token in start:
         drawn = yield token

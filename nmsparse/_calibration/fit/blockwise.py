@@ -23,8 +23,8 @@ def calibration_need(
     width = getattr(runner.model.config.get_text_config(), "hidden_size", 0)
     block = max(wide_bytes(runner.parts[name].values()) for name in runner.blocks)
     solve = max(each.gram_values(copies=1 + 3 * pruner.moves_weights) for each in weights.values())
-    floor = ((1 + pruner.moves_weights) * tokens * width + solve) * WIDE + 2 * block
-    return MemoryNeed("calibration", floor, runner.device, "use fewer or shorter windows")
+    min_bytes = ((1 + pruner.moves_weights) * tokens * width + solve) * WIDE + 2 * block
+    return MemoryNeed("calibration", min_bytes, runner.device, "use fewer or shorter windows")
 
 
 def prune_blocks(
@@ -54,14 +54,14 @@ def prune_blocks(
             for tensors, replay in ((pruned, replays[0]), (dense, replays[-1]))
         ]
         calibrator = Calibrator(own, pruner, streams, lambda name: runner.load(block, [name])[name])
-        results = calibrator.run(runner.model, allowance, on_weight) if own else {}
+        results = calibrator.run(runner.model, budget, on_weight) if own else {}
         for stream, replay in zip(streams, replays if left else (), strict=False):
             for number in range(len(replay)):
                 replay.advance(block, number, stream.output(number))
         return results
 
     with need.met():
-        allowance = spare_memory(runner.device, need.floor)
+        budget = spare_memory(runner.device, need.min_bytes)
         for stack in runner.stacks:
             with runner.outside():
                 for replay in replays:

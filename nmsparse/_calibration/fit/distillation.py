@@ -29,10 +29,10 @@ def distillation_need(runner: Runner, names: Collection[str], length: int) -> Me
     tensors = runner.in_blocks
     table, trained = runner.model.get_input_embeddings().weight, wide_bytes(tensors[name] for name in names)
     per_token = _ACTIVATIONS_PER_BLOCK * len(runner.blocks) * table.shape[1] + 4 * len(table)
-    floor = wide_bytes([*tensors.values(), table]) + 4 * trained + trained // WIDE
-    floor += WIDE * WINDOWS_PER_STEP * length * per_token
+    min_bytes = wide_bytes([*tensors.values(), table]) + 4 * trained + trained // WIDE
+    min_bytes += WIDE * WINDOWS_PER_STEP * length * per_token
     advice = "leave it out, and calibration holds one block at a time"
-    return MemoryNeed("distillation, which holds the whole model,", floor, runner.device, advice)
+    return MemoryNeed("distillation, which holds the whole model,", min_bytes, runner.device, advice)
 
 
 def distill(

@@ -8,8 +8,8 @@ from ..._core.bundle import Pruned
 from ...pruning.rescaling import Rescaling
 
 _STRIP_ROWS = 256
-# The pull toward W, as a share of each input's energy: this times inputs over tokens, within limits.
-_PULL, _LEAST_PULL, _MOST_PULL = 2.0, 0.01, 1.0
+# The damping toward W, as a share of each input's energy: this times inputs over tokens, within limits.
+_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 2.0, 0.01, 1.0
 # An input that was nearly silent may not be so in use, so each has this share of the median energy added.
 _LEAST_ENERGY = 0.1
 # Some tokens are hundreds of times the median one. Counted in full, they would be fitted at the others' cost.
@@ -62,7 +62,7 @@ class Moments:
         h, rescaling = self.gram(), Rescaling(self._scales())
         rescaling.apply(h)
         undamped = h.diagonal().clone()
-        h.diagonal().add_(min(_MOST_PULL, max(_LEAST_PULL, _PULL * len(h) / max(self.tokens, 1))))
+        h.diagonal().add_(min(_MOST_DAMPING, max(_LEAST_DAMPING, _DAMPING * len(h) / max(self.tokens, 1))))
         pruned = prune(self._moved(rescaling.scales), h)
         h.diagonal().copy_(undamped)
         rescaling.undo(h)

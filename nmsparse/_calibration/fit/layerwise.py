@@ -17,7 +17,7 @@ from ..trace.outputs import agree, tensors_in
 from ..trace.stages import Stage
 from ..trace.weights import Piece, Weight
 from .gram import Moments
-from .streams import Allowance, Stream
+from .streams import Budget, Stream
 
 # An expert with fewer tokens than this for each of its inputs is pruned by magnitude.
 _FEWEST_TOKENS_PER_INPUT = 0.25
@@ -73,14 +73,14 @@ class Calibrator:
         self._dtypes = {name: own(name).dtype for name in weights}
         self._progress: dict[str, _Progress] = {}
 
-    def run(self, model: nn.Module, allowance: int, on_weight: Callable[[str], None]) -> dict[str, Result]:
-        """`allowance` is the memory for outputs that later stages would otherwise compute again."""
+    def run(self, model: nn.Module, budget: int, on_weight: Callable[[str], None]) -> dict[str, Result]:
+        """`budget` is the memory for outputs that later stages would otherwise compute again."""
         trace, output = self._pruned.trace(self._finder(self._pruned))
         stages, can_check = trace.stages(self._weights), bool(tensors_in(output))
         del trace, output
         owners = {name[:end] for name in self._weights for end, char in enumerate(name) if char == "."}
         modules = [model.get_submodule(name) for name in owners if can_check]
-        self._prune_stages(stages, modules, allowance, on_weight)
+        self._prune_stages(stages, modules, budget, on_weight)
         if not agree(self._pruned.output(0), self._pruned.output(0, afresh=True)):
             # Some submodule does more than return its output, so none may be skipped.
             self._pruned.replace({name: self._dense.tensors[name] for name in self._weights})
@@ -88,9 +88,9 @@ class Calibrator:
         return {name: self._result(name) for name in self._weights if not self._stays_dense(name)}
 
     def _prune_stages(
-        self, stages: list[Stage], modules: list[nn.Module], allowance: int, on_weight: Callable[[str], None]
+        self, stages: list[Stage], modules: list[nn.Module], budget: int, on_weight: Callable[[str], None]
     ) -> None:
-        shared, self._progress = Allowance(allowance), {}
+        shared, self._progress = Budget(budget), {}
         for stream in self._dense, self._pruned:
             stream.remember(set(modules), shared)
         for stage in stages:
@@ -126,15 +126,15 @@ class Calibrator:
         finders = {stream: self._finder(stream) for stream in (self._dense, self._pruned)}
         gathered: dict[tuple[Piece, ...], Moments] = {}
         for number in range(self._pruned.count):
-            ours = self._pruned.hook(number, finders[self._pruned], stage)
-            xs, residual = [None] * len(ours.inputs), None
+            pruned = self._pruned.hook(number, finders[self._pruned], stage)
+            xs, residual = [None] * len(pruned.inputs), None
             if is_paired:
-                theirs = self._dense.hook(number, finders[self._dense], stage)
-                if [(p, x.shape) for p, x in theirs.inputs] == [(p, z.shape) for p, z in ours.inputs]:
-                    xs = [x for _, x in theirs.inputs]
-                    if theirs.residual is not None and ours.residual is not None:
-                        residual = theirs.residual - ours.residual
-            for (piece, z), x in zip(ours.inputs, xs, strict=True):
+                dense = self._dense.hook(number, finders[self._dense], stage)
+                if [(p, x.shape) for p, x in dense.inputs] == [(p, z.shape) for p, z in pruned.inputs]:
+                    xs = [x for _, x in dense.inputs]
+                    if dense.residual is not None and pruned.residual is not None:
+                        residual = dense.residual - pruned.residual
+            for (piece, z), x in zip(pruned.inputs, xs, strict=True):
                 pieces = tuple(stage.together) or (piece,)
                 if pieces not in gathered:
                     matrices = [each.read(self._dense.tensors[each.name]) for each in pieces]

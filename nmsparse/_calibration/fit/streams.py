@@ -1,4 +1,4 @@
-"""Running every batch through a module again for each stage, without redoing what is settled."""
+"""Running every batch through a module again for each stage, with a cache of the outputs that are final."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -19,17 +19,17 @@ from ..trace.stages import Hook, Stage, Stop, Trace
 
 
 @dataclass
-class Allowance:
-    """The bytes that settled outputs may still take. What does not fit is computed again."""
+class Budget:
+    """The bytes that cached outputs may still take. What does not fit is computed again."""
 
     left: int
 
 
-class _Memo:
+class _OutputCache:
     """For one batch, the outputs of the outermost submodules that ran before any unpruned weight."""
 
-    def __init__(self, modules: Collection[nn.Module], allowance: Allowance) -> None:
-        self._modules, self._allowance = modules, allowance
+    def __init__(self, modules: Collection[nn.Module], budget: Budget) -> None:
+        self._modules, self._budget = modules, budget
         self._outputs: dict[nn.Module, Any] = {}
 
     def recalling(self, may_keep: Callable[[], bool]) -> AbstractContextManager[None]:
@@ -53,8 +53,8 @@ class _Memo:
     def _keep(self, module: nn.Module, output: Any, inner: list[nn.Module]) -> None:
         """In place of the outputs of the `inner` modules, if it fits."""
         growth = _bytes_in(output) - _bytes_in([self._outputs[each] for each in inner])
-        if growth <= self._allowance.left:
-            self._allowance.left -= growth
+        if growth <= self._budget.left:
+            self._budget.left -= growth
             for each in inner:
                 del self._outputs[each]
             self._outputs[module] = copied(output)
@@ -71,26 +71,26 @@ class Stream:
     ) -> None:
         self.tensors, self.count, self.device = tensors, count, device
         self._model, self._run = model, run
-        self.remember((), Allowance(0))
+        self.remember((), Budget(0))
 
     def replace(self, others: State) -> None:
         self.tensors = replaced(self.tensors, others)
 
-    def remember(self, modules: Collection[nn.Module], allowance: Allowance) -> None:
-        """From now on keep these submodules' outputs once they are settled, and forget all others."""
-        self._memos = [_Memo(modules, allowance) for _ in range(self.count)]
+    def remember(self, modules: Collection[nn.Module], budget: Budget) -> None:
+        """From now on keep these submodules' outputs once they are final, and forget all others."""
+        self._caches = [_OutputCache(modules, budget) for _ in range(self.count)]
 
     def hook(self, number: int, finder: MatmulFinder, stage: Stage) -> Hook:
         """Run a batch as far as the stage needs. `finder` has the weights that are not pruned yet."""
         hook = Hook(finder, stage)
-        with self._memos[number].recalling(lambda: hook.is_before_weights), suppress(Stop), hook:
+        with self._caches[number].recalling(lambda: hook.is_before_weights), suppress(Stop), hook:
             self._call(number)
         return hook
 
     def output(self, number: int, *, afresh: bool = False) -> Any:
         # Watched like the other runs, since PyTorch then fuses less, and so rounds differently.
         idle = Hook(MatmulFinder({}, {}), Stage([]))
-        with nullcontext() if afresh else self._memos[number].recalling(lambda: False), idle:
+        with nullcontext() if afresh else self._caches[number].recalling(lambda: False), idle:
             return self._call(number)
 
     def trace(self, finder: MatmulFinder) -> tuple[Trace, Any]:

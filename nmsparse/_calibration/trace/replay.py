@@ -111,20 +111,23 @@ class Replay:
 def check_replay(runner: Runner, window: torch.Tensor) -> Outline:
     """Replay one window, and compare each block's output with that in the model's own forward."""
     with runner.outside():
-        with _blaming(Refusal, f"{type(runner.model).__name__} fails on text alone"):
+        with _as_refusal(Refusal, f"{type(runner.model).__name__} fails on text alone"):
             expected, outline = _own_outputs(runner, window)
         trial = Replay(runner, [window], outline)
         for stack in runner.stacks:
-            with _blaming(runner.refusal, "computes between its blocks"):
+            with _as_refusal(runner.refusal, "computes between its blocks"):
                 trial.enter(stack)
             for name in (name for name in stack if name in outline):
-                habit = f"gives {name} more than the outputs of the blocks before it"
-                with override_tensors(runner.model, runner.load_wide(name)), _blaming(runner.refusal, habit):
+                reason = f"gives {name} more than the outputs of the blocks before it"
+                with (
+                    override_tensors(runner.model, runner.load_wide(name)),
+                    _as_refusal(runner.refusal, reason),
+                ):
                     # Twice, as calibration does: a block may change the arguments that it is given.
                     trial.run(name, 0)
                     output = trial.run(name, 0)
                 if not agree(_hidden_in(output), expected.pop(name)):
-                    raise runner.refusal(habit)
+                    raise runner.refusal(reason)
                 trial.advance(name, 0, output)
     return outline
 
@@ -152,14 +155,14 @@ def _own_outputs(runner: Runner, window: torch.Tensor) -> tuple[dict[str, torch.
 
 
 @contextmanager
-def _blaming(refusal: Callable[[str], Refusal], habit: str) -> Iterator[None]:
+def _as_refusal(refusal: Callable[[str], Refusal], reason: str) -> Iterator[None]:
     """Whatever the model's own code raises, as a refusal."""
     try:
         yield
     except Exception as error:
         if isinstance(error, Refusal | OSError) or is_out_of_memory(error):
             raise
-        raise refusal(f"{habit} ({type(error).__name__}: {error})") from error
+        raise refusal(f"{reason} ({type(error).__name__}: {error})") from error
 
 
 def _hidden_in(output: Any) -> torch.Tensor:

@@ -120,8 +120,8 @@ class Runner:
         with override_tensors(self.model, self.load_wide(name)):
             return forward(*args, **kwargs)
 
-    def refusal(self, habit: str) -> "Refusal":
-        return Refusal(f"{type(self.model).__name__} {habit}, so it cannot be run a block at a time")
+    def refusal(self, reason: str) -> "Refusal":
+        return Refusal(f"{type(self.model).__name__} {reason}, so it cannot be run a block at a time")
 
 
 def choose_device(device: Any) -> torch.device:
