@@ -1,10 +1,10 @@
 """Reading a file as it is needed: as records if it is JSON, a table or Parquet, and else as lines of text."""
 
-import csv
 import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
@@ -12,6 +12,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..._core.extras import needs_extra
+
+with needs_extra("llm", "reading a text file"):
+    import pyarrow.csv
+    import pyarrow.parquet
 
 MAX_CHARACTERS = 1 << 26  # about 15 million tokens
 
@@ -46,7 +50,7 @@ def read_records(path: Path, fields: Collection[str]) -> Generator[Record, None,
         elif suffix in _JSON_SUFFIXES or _json_object(start) is not None:
             yield from _json_lines(lines, path)
         elif suffix in _DELIMITERS:
-            yield from _table(lines, start, path, _DELIMITERS[suffix], fields)
+            yield from _table(start + file.read(MAX_CHARACTERS), path, _DELIMITERS[suffix], fields)
         else:
             yield from ((f"line {number}", line) for number, line in enumerate(lines, 1))
 
@@ -96,33 +100,26 @@ def _json_array(text: str, path: Path) -> Iterator[Record]:
     return ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
-def _table(
-    lines: Iterator[str], header: str, path: Path, delimiters: str, fields: Collection[str]
-) -> Iterator[Record]:
-    wanted = {field.casefold(): field for field in fields}
-
-    def columns(delimiter: str) -> list[str]:
-        names = next(csv.reader([header], delimiter=delimiter), [])
-        return [wanted.get(name.strip().casefold(), name) for name in names]
-
-    delimiter = next((each for each in delimiters if set(columns(each)) & set(fields)), delimiters[0])
-    names, is_spaced = columns(delimiter), f"{delimiter} " in header
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+def _table(text: str, path: Path, delimiters: str, fields: Collection[str]) -> Iterator[Record]:
+    header, wanted = text.partition("\n")[0], {field.casefold(): field for field in fields}
+    delimiter = max(delimiters, key=header.count)
+    if f"{delimiter} " in header:
+        text = re.sub(f'("[^"]*")|(?<={delimiter}) +', r"\1", text)
+    names = [wanted.get(name.strip(' "').casefold(), name) for name in header.split(delimiter)]
     try:
-        filled = (row for row in rows if row == [""] or any(cell.strip() for cell in row))
-        for row in itertools.islice(filled, 1, None):
-            if len(row) > len(names):
-                raise csv.Error(f"it has {len(row)} cells, but the first line names {len(names)} columns")
-            yield f"line {rows.line_num}", dict(itertools.zip_longest(names, row))
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {rows.line_num}: {error}; see how its text is quoted") from None
+        table = pyarrow.csv.read_csv(
+            io.BytesIO(text.encode()),
+            pyarrow.csv.ReadOptions(column_names=names, skip_rows=1, block_size=4 * len(text)),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "string")),
+        )
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"{path}: {error}; see how its text is quoted") from None
+    rows = enumerate(table.to_pylist(), 2)
+    return ((f"row {number}", row) for number, row in rows if len(row) == 1 or any(row.values()))
 
 
 def _parquet(file: IO[bytes] | gzip.GzipFile, path: Path, fields: Collection[str]) -> Iterator[Record]:
-    with needs_extra("llm", "reading Parquet"):
-        import pyarrow.parquet
-
     try:
         table = pyarrow.parquet.ParquetFile(file)
         columns = [name for name in table.schema_arrow.names if name in fields] or None
