@@ -74,6 +74,14 @@ def test_samples_follow_the_models_own_predictions():
     assert float(predictions.entropy().mean()) < 2  # far from the 4.2 of guessing
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_model_that_writes_one_token_over_and_over_is_refused(chat):
+    model = make_model("llama", max_position_embeddings=256)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(5), 99))
+    with pytest.raises(ValueError, match="the text that the model wrote has next to no variety"):
+        windows(chat=chat, model=model, length=256)
+
+
 def test_a_window_that_the_opening_fills_is_refused():
     with pytest.raises(ValueError, match="opening takes 2 tokens"):
         windows(length=2)

@@ -114,3 +114,33 @@ def test_an_encoder_also_gets_short_windows_unless_their_length_is_given():
     for window, short in zip(whole, varied, strict=True):
         assert (set(short[:, 0].tolist()), set(short[:, -1].tolist())) == ({0}, {1})
         assert short[:, 1:-1].flatten().equal(window[1:][: short[:, 1:-1].numel()])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["w1 " * 9000, "unknown words " * 9000, make_text(20) * 500, make_text(600) + "w1 " * 9000],
+    ids=["one word", "unknown words", "one sentence", "mostly one word"],
+)
+def test_text_with_next_to_no_variety_is_refused(text):
+    with pytest.raises(ValueError, match="the calibration text has next to no variety"):
+        calibration_windows(TOKENIZER, text, 32, 256)
+    with pytest.raises(ValueError, match="the evaluation text has next to no variety"):
+        evaluation_windows(transformers.LlamaConfig(), TOKENIZER, text)
+
+
+def test_windows_that_repeat_each_other_are_refused():
+    with pytest.raises(ValueError, match="next to no variety"):
+        calibration_windows(TOKENIZER, make_text(100) * 100, 32, 256)
+
+
+def test_four_letters_in_any_order_have_variety():
+    letters = torch.randint(4, (32 * 256,), generator=torch.Generator().manual_seed(0)).tolist()
+    text = " ".join(f"w{letter}" for letter in letters)
+    assert calibration_windows(TOKENIZER, text, 32, 256, vocab_size=8).shape == (32, 256)
+
+
+def test_blank_text_is_refused_before_its_end():
+    documents = iter([" " * 100_000] * 100)
+    with pytest.raises(ValueError, match="nearly all blank"):
+        list(tokens_of(TOKENIZER, documents))
+    assert len(list(documents)) > 80

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +13,9 @@ from ..options import WINDOWS_PER_STEP, Options
 from ..snapshots import Snapshots
 from ..trace.runner import Runner, require_known_tokens
 from . import prompts
+from .datasets import LimitReachedError
 from .sampling import sample_windows
-from .windows import Frame, Text, describe_windows, tokens_of, window_length
+from .windows import Frame, Text, describe_windows, require_variety, tokens_of, window_length
 
 MAX_TOKENS = 1 << 24
 
@@ -57,7 +57,7 @@ class Corpus:
     def __init__(self, model: Any, tokenizer: Any, text: Text | None, options: Options) -> None:
         count, length, self_calibration, steps, _ = self.options = options
         require_causal(model, self_calibration=self_calibration, distillation=steps)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._config = tokenizer, model.config
         self._chat_opening = prompts.chat_opening(tokenizer) if self_calibration else []
         # A long system prompt comes on top of the usual length.
         extra = len(self._chat_opening) if 4 * len(self._chat_opening) > _LENGTH else 0
@@ -89,6 +89,7 @@ class Corpus:
             require_known_tokens(windows, model)
         texts = windows.tensor_split(list(itertools.accumulate(shares)))[:-1]
         self._mixes = [self._mix(text, size) for text, size in zip(texts, sizes, strict=True)]
+        require_variety(self._mixes[0].text, model.config, "the calibration text", "give ordinary text")
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -120,7 +121,11 @@ class Corpus:
         ours, theirs = zip(
             *(w.tensor_split([count]) for w, count in zip(written, own[1:], strict=False)), strict=True
         )
-        calibration = torch.cat([own.text, *ours])
+        if len(samples := torch.cat(ours)):
+            advice = "check that the model works, or calibrate on a text alone"
+            words = samples[:, len(self._chat_opening) :]
+            require_variety(words, self._config, "the text that the model wrote", advice)
+        calibration = torch.cat([own.text, samples])
         further = written[len(self._forms) :]
         return Windows(
             calibration, torch.cat([held_out.text, *theirs]), torch.cat([calibration, more.text, *further])
@@ -159,18 +164,16 @@ class Corpus:
         return max(int(size * share), min(size, 1))
 
     def _read(self, text: Text, shares: list[int], span: int) -> list[int]:
-        """Too little text is an error, and so is a fault in a file before there is enough."""
+        """Too little text is an error, and so is a fault in the part of a file that the windows come from."""
         fewest = 1 if self.options.self_calibration else self._fewest
         needed, tokens = self._frame.tokens_for(fewest, self.length), []
         wanted = max(self._frame.tokens_for(max(sum(shares), span), self.length), fewest * self.length)
         try:
             for token in itertools.islice(tokens_of(self._tokenizer, text), wanted):
-                tokens.append(token)  # those before a fault are kept
-        except ValueError as fault:
+                tokens.append(token)  # those before the limit are kept
+        except LimitReachedError:
             if len(tokens) < needed:
                 raise
-            if len(tokens) < self._frame.tokens_for(max(shares[0] + shares[2], span), self.length):
-                warnings.warn(f"{fault}; using the {len(tokens):,} tokens before that", stacklevel=2)
         if len(tokens) < needed:
             share = f" ({needed / len(tokens):,.1f} times as much)" if tokens else ""
             raise ValueError(

@@ -1,131 +1,177 @@
-"""Reading a file as it is needed: as records if it is JSON, a table or Parquet, and else as lines of text."""
+"""The records at the start of a file: of JSON, a table or Parquet, and else its lines of text."""
 
 import gzip
 import io
-import itertools
 import json
 import re
 import zlib
 from collections.abc import Collection, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ..._core.extras import needs_extra
+from . import tables
 
-with needs_extra("llm", "reading a text file"):
-    import pyarrow.csv
-    import pyarrow.parquet
-
-MAX_CHARACTERS = 1 << 26  # about 15 million tokens
+# A default calibration takes about 1 MB of text. Lines count as records, whatever they hold.
+MAX_BYTES, MAX_RECORDS = 1 << 26, 1_000_000
 
 Record = tuple[str, Any]
-"""Where in the file it is, and a dict of fields, a string of text, or None for a line that was cut short."""
+"""Where in the file it is, and its value, which is None if it is damaged."""
 
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+# None of these gives every byte a meaning, or damaged UTF-8 would always pass for it.
+_CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030", "big5hkscs"]
+_LONGEST_CHARACTER, _CHUNK_BYTES, _PARQUET_ROWS = 4, 1 << 16, 256
+_GZIP_MAGIC, _PARQUET_MAGIC = b"\x1f\x8b", b"PAR1"
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}  # many locales' spreadsheets save a CSV file with semicolons
-_PARQUET_ROWS = 256
+
+_LINE = re.compile(r".*\n|.+")
+_OPENS_OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
+_OPENS_INDENTED_OBJECT = re.compile(r'\s*\{ *\n\s*"')
+_OPENS_ARRAY = re.compile(r"\s*\[")
+_OPENS_ARRAY_OF_TEXT = re.compile(r'\s*\[[\s\[]*(null\s*,|\{\s*["}]|"[^"\\\n]*(\\.[^"\\\n]*)*"\s*[,\]])')
+_NEXT_ITEM = re.compile(r"[^\s,]")
+_CUT_SHORT = re.compile(r'("[^"\\\n]*(\\.[^"\\\n]*)*\\?|[\\\w.+-]*)\s*\Z')
+
+
+class LimitReachedError(ValueError):
+    """The file goes on, but no more of it is read."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            f"there is too little text in its first {MAX_BYTES >> 20} MiB or {MAX_RECORDS:,} lines or "
+            "records, and no more is read; leave out the empty records and the other fields"
+        )
 
 
 def read_records(path: Path, fields: Collection[str]) -> Generator[Record, None, None]:
-    """The format follows the suffix, and JSON Lines is known under any. `fields` are those that matter."""
-    path = path.expanduser()
-    is_gzip = path.suffix.lower() == ".gz"
-    suffix = (path.with_suffix("") if is_gzip else path).suffix.lower()
-    with _explained(path), gzip.open(path) if is_gzip else path.open("rb") as raw:
-        if suffix == ".parquet":
-            yield from _parquet(raw, path, fields)
+    """`fields` are those that matter, in lower case. A fault is raised after the records before it."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(path.expanduser().open("rb"))
+        if file.peek().startswith(_GZIP_MAGIC):
+            file = stack.enter_context(gzip.open(file))
+        try:
+            is_parquet = suffix == ".parquet" or file.peek(len(_PARQUET_MAGIC)).startswith(_PARQUET_MAGIC)
+            records = _parquet(file, fields) if is_parquet else _text_file(file, suffix, fields)
+            for count, record in enumerate(records):
+                if count == MAX_RECORDS:
+                    raise LimitReachedError
+                yield record
+        except _GZIP_ERRORS as error:
+            raise ValueError(f"it is not a whole gzip file ({error})") from None
+
+
+def _parquet(file: io.BufferedIOBase, fields: Collection[str]) -> Iterator[Record]:
+    with needs_extra("llm", "reading Parquet"):
+        import pyarrow.parquet
+
+    try:
+        table, size, count = pyarrow.parquet.ParquetFile(file), 0, 0
+        names = table.schema_arrow.names
+        if not (columns := [name for name in names if tables.plain_name(name) in fields]):
+            yield "row 1", dict.fromkeys(names)
             return
-        file = io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)[:4]))
-        rest, opening = iter(lambda: file.readline(MAX_CHARACTERS), ""), []
-        for line in rest:
-            opening.append(line)
-            if line.strip():
-                break
-        lines, start = itertools.chain(opening, rest), "".join(opening).lstrip()
-        if start.startswith("{\\rtf"):
-            raise ValueError(f"{path} is rich text (RTF); save it as plain text")
-        if suffix in _JSON_SUFFIXES and start.startswith("["):
-            yield from _json_array(start + file.read(MAX_CHARACTERS), path)
-        elif suffix in _JSON_SUFFIXES or _json_object(start) is not None:
-            yield from _json_lines(lines, path)
-        elif suffix in _DELIMITERS:
-            yield from _table(start + file.read(MAX_CHARACTERS), path, _DELIMITERS[suffix], fields)
-        else:
-            yield from ((f"line {number}", line) for number, line in enumerate(lines, 1))
+        for batch in table.iter_batches(_PARQUET_ROWS, columns=columns):
+            for row in batch.to_pylist():
+                yield f"row {(count := count + 1)}", row
+            if (size := size + batch.nbytes) > MAX_BYTES:
+                raise LimitReachedError
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"it is not a whole Parquet file ({error})") from None
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeError:
+def _text_file(file: io.BufferedIOBase, suffix: str, fields: Collection[str]) -> Iterator[Record]:
+    text, fault = _read_start(file)
+    is_json = suffix in _JSON_SUFFIXES
+    if text.startswith("{\\rtf"):
+        raise ValueError("it is rich text (RTF); save it as plain text")
+    if (_OPENS_ARRAY if is_json else _OPENS_ARRAY_OF_TEXT).match(text) or _OPENS_INDENTED_OBJECT.match(text):
+        yield from _json_items(text)
+    elif is_json or _OPENS_OBJECT.match(text):
+        yield from _json_lines(text)
+    elif header := tables.find_header(text, suffix, fields):
+        yield from tables.read_rows(text, header, is_whole=not fault)
+    else:
+        yield from _lines(text)
+    if fault:
+        raise fault
+
+
+def _read_start(file: io.BufferedIOBase) -> tuple[str, Exception | None]:
+    """The text with Unix line ends, and why it stops before the end of the file, if it does."""
+    with needs_extra("llm", "reading a text file"):
+        import chardet
+
+    data, fault = _read_bytes(file)
+    encoding = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES, no_match_encoding="utf-8"
+    )["encoding"]
+    if not encoding:
         raise ValueError(
-            f"{path} is not UTF-8 or UTF-16 text; if it is in an older encoding such as Windows-1252, "
-            "save it as UTF-8, and if it is an archive or a document, save its text"
-        ) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a whole gzip file ({error})") from None
-
-
-def _json_object(line: str) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
-
-
-def _json_lines(lines: Iterator[str], path: Path) -> Iterator[Record]:
-    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for count, (number, line) in enumerate(numbered):
-        record = _json_object(line)
-        if record is None and (not count or next(numbered, None)):
-            got = line[:60].strip()
-            raise ValueError(
-                f'{path}, line {number}: expected JSON Lines like {{"text": "..."}}, got {got!r}'
-            )
-        yield f"line {number}", record
-
-
-def _json_array(text: str, path: Path) -> Iterator[Record]:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(
-            f"{path} is a JSON array of over {MAX_CHARACTERS:,} characters; save it as JSON Lines"
+            "it is not plain text; if it is an archive, a spreadsheet or a document, save its text, "
+            "and if it has control characters, remove them"
         )
     try:
-        items = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a valid JSON array ({error})") from None
-    return ((f"item {number}", item) for number, item in enumerate(items, 1))
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = error.object[: error.start].decode(error.encoding)
+        if len(error.object) - error.start >= _LONGEST_CHARACTER:  # or else the last one is cut short
+            line = text.count("\n") + 1
+            fault = ValueError(f"line {line}: it is damaged or in another encoding; save it as UTF-8")
+    # Files that were joined keep their byte-order marks.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n"), fault
 
 
-def _table(text: str, path: Path, delimiters: str, fields: Collection[str]) -> Iterator[Record]:
-    header, wanted = text.partition("\n")[0], {field.casefold(): field for field in fields}
-    delimiter = max(delimiters, key=header.count)
-    if f"{delimiter} " in header:
-        text = re.sub(f'("[^"]*")|(?<={delimiter}) +', r"\1", text)
-    names = [wanted.get(name.strip(' "').casefold(), name) for name in header.split(delimiter)]
+def _read_bytes(file: io.BufferedIOBase) -> tuple[bytearray, Exception | None]:
+    data, lines = bytearray(), 0
     try:
-        table = pyarrow.csv.read_csv(
-            io.BytesIO(text.encode()),
-            pyarrow.csv.ReadOptions(column_names=names, skip_rows=1, block_size=4 * len(text)),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, "string")),
-        )
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"{path}: {error}; see how its text is quoted") from None
-    rows = enumerate(table.to_pylist(), 2)
-    return ((f"row {number}", row) for number, row in rows if len(row) == 1 or any(row.values()))
+        while chunk := file.read1(_CHUNK_BYTES):
+            if len(data) >= MAX_BYTES or lines >= MAX_RECORDS:
+                return data, LimitReachedError()
+            data += chunk
+            lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
+    except _GZIP_ERRORS as error:
+        return data, error
+    return data, None
 
 
-def _parquet(file: IO[bytes] | gzip.GzipFile, path: Path, fields: Collection[str]) -> Iterator[Record]:
-    try:
-        table = pyarrow.parquet.ParquetFile(file)
-        columns = [name for name in table.schema_arrow.names if name in fields] or None
-        rows = (
-            row for batch in table.iter_batches(_PARQUET_ROWS, columns=columns) for row in batch.to_pylist()
-        )
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowException as error:
-        raise ValueError(f"{path} is not a whole Parquet file ({error})") from None
+def _lines(text: str) -> Iterator[Record]:
+    return ((f"line {number}", line[0]) for number, line in enumerate(_LINE.finditer(text), 1))
+
+
+def _json_lines(text: str) -> Iterator[Record]:
+    """One line that is not JSON is a damaged record. Two in a row are another format."""
+    damaged = None
+    for place, line in _lines(text):
+        if not line.strip():
+            continue
+        try:
+            record, damaged = json.loads(line), None
+        except (ValueError, RecursionError):
+            if damaged:
+                raise ValueError(damaged) from None
+            record = None
+            damaged = f'{place}: expected JSON Lines like {{"text": "..."}}, got {line[:60].strip()!r}'
+        yield place, record
+
+
+def _json_items(text: str) -> Iterator[Record]:
+    """Those of arrays, or indented objects one after another. The start of a long array will do."""
+    decoder, at, is_in_array, count = json.JSONDecoder(), 0, False, 0
+    while item := _NEXT_ITEM.search(text, at):
+        if item[0] == ("]" if is_in_array else "["):
+            at, is_in_array = item.end(), not is_in_array
+            continue
+        count += 1
+        try:
+            record, at = decoder.raw_decode(text, item.start())
+        except json.JSONDecodeError as error:
+            if not _CUT_SHORT.match(text, error.pos):
+                raise ValueError(f"it is not valid JSON ({error})") from None
+            record, at = None, len(text)
+        except RecursionError:
+            raise ValueError(f"item {count}: it is nested too deeply") from None
+        yield f"item {count}", record

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ Text = str | Iterable[str]
 
 _EVALUATION_WINDOWS, _EVALUATION_LENGTH = 24, 512
 _PIECE_CHARACTERS, _CONTEXT_CHARACTERS = 1 << 16, 64
+# Prose has four characters to a token, and nearly every run of four tokens in it is new.
+_MOST_CHARACTERS_PER_TOKEN, _BLANK_CHARACTERS = 50, 1 << 20
+_NGRAM, _LEAST_NEW_SHARE, _ENOUGH_NGRAMS, _SAMPLED_TOKENS = 4, 0.1, 256, 1 << 16
 _WORD_END = re.compile(r"\w(?= \w)")
 
 
@@ -57,7 +61,21 @@ def evaluation_windows(config: Any, tokenizer: Any, text: Text) -> torch.Tensor:
     tokens = list(itertools.islice(tokens_of(tokenizer, text), frame.tokens_for(_EVALUATION_WINDOWS, length)))
     if len(tokens) < 2:
         raise ValueError(f"the evaluation text has {len(tokens)} tokens, but perplexity needs at least 2")
-    return frame.cut(tokens, min(length, len(tokens)))
+    windows = frame.cut(tokens, min(length, len(tokens)))
+    require_variety(windows, config, "the evaluation text", "give ordinary text")
+    return windows
+
+
+def require_variety(windows: torch.Tensor, config: Any, source: str, advice: str) -> None:
+    """Refuse windows that mostly repeat a few tokens, or each other: any model predicts those well."""
+    sample = windows[:: 1 + windows.numel() // _SAMPLED_TOKENS].tolist()
+    ngrams = [set(zip(*(window[at:] for at in range(_NGRAM)), strict=False)) for window in sample]
+    least = _LEAST_NEW_SHARE * (windows.shape[1] - _NGRAM + 1)
+    monotonous = sum(len(each) < least for each in ngrams)
+    # A small vocabulary has less to say.
+    enough = min(_ENOUGH_NGRAMS, getattr(config.get_text_config(), "vocab_size", math.inf) / 2)
+    if 2 * monotonous > len(sample) or len(set().union(*ngrams)) < min(least * len(sample), enough):
+        raise ValueError(f"{source} has next to no variety: it repeats the same few tokens; {advice}")
 
 
 def describe_windows(windows: torch.Tensor) -> dict[str, Any]:
@@ -91,9 +109,13 @@ def tokens_of(tokenizer: Any, text: Text) -> Iterator[int]:
     closing = sum(itertools.takewhile(bool, reversed(first["special_tokens_mask"])))
     body_length = len(first["input_ids"]) - closing
     yield from first["input_ids"][:body_length]
+    spare = _BLANK_CHARACTERS
     for piece in pieces:
         context = previous[-_CONTEXT_CHARACTERS:]  # many tokenizers mark where a text begins
-        yield from plain(context + piece)[len(plain(context)) :]
+        tokens = plain(context + piece)[len(plain(context)) :]
+        yield from tokens
+        if (spare := spare + _MOST_CHARACTERS_PER_TOKEN * len(tokens) - len(piece)) < 0:
+            raise ValueError("the text is nearly all blank: the tokenizer finds next to no tokens in it")
         previous = piece
     yield from first["input_ids"][body_length:]
 
@@ -103,7 +125,8 @@ def _pieces(documents: Iterable[str]) -> Iterator[str]:
     held = ""
     try:
         for document in documents:
-            held, start = held + document, 0
+            held += document
+            start = 0
             while (limit := start + _PIECE_CHARACTERS) + _PIECE_CHARACTERS <= len(held):
                 between_words = _WORD_END.search(held, limit, limit + _PIECE_CHARACTERS)
                 stop = between_words.end() if between_words else limit
