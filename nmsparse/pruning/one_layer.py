@@ -40,6 +40,7 @@ def prune_layer(
 
     Examples
     --------
+    >>> import numpy as np
     >>> x, w = np.random.default_rng(0).standard_normal((2, 64, 64))
     >>> int(np.count_nonzero(prune_layer(w, 8, 16, gram=x.T @ x)))
     2048
