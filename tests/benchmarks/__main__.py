@@ -33,6 +33,7 @@ SUITES = {
     "gpu-sparse-linear": gpu_models.run_sparse_linear,
     "gpu-calls": gpu_calls.run,
     "gpu-prune": gpu_models.run_prune,
+    "gpu-prune-1b": gpu_models.run_prune_1b,
     "gpu-sample": partial(kronecker.run_grid, sample=True),
     "gpu-grid": partial(kronecker.run_grid, sample=False),
     "gpu-tiles": tiles.run,

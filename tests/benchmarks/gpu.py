@@ -1,8 +1,9 @@
 """Everything that needs a GPU, in a set time: ``python tests/benchmarks/gpu.py --out FOLDER [STEP...]``.
 
-It runs from a bare checkout with no network. Wheels in ``.wheels/`` supply any package that the machine
-lacks. Correctness comes first, and a failed step does not stop the next. The folder gets ``summary.md``,
-and ``results.zip`` with every log and figure. Both are renewed every few seconds.
+It runs from a bare checkout with no network, once ``python -m tests.benchmarks.gpu_fetch`` has put a model
+and the packages that the machine lacks in ``.wheels/``. Correctness comes first, and a failed step does not
+stop the next. The folder gets ``summary.md``, and ``results.zip`` with every log and figure. Both are renewed
+every few seconds.
 """
 
 import argparse
@@ -21,21 +22,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
+WHEELS = ROOT / ".wheels"
+MODEL = WHEELS / "all-MiniLM-L6-v2"
 TOTAL_SECONDS = 570
 SAVE_SECONDS = 5
 LOG_BYTES = 1 << 20  # kept from each end of a longer log
 TAIL_LINES = 12
 NEEDED = (
-    *("cupy", "filelock", "hypothesis", "jax", "ml_dtypes", "numba", "psutil", "pytest"),
+    *("cupy", "filelock", "hypothesis", "jax", "ml_dtypes", "numba", "peft", "psutil", "pytest"),
     *("pytest_timeout", "rich", "safetensors", "scipy", "torch", "transformers"),
 )
 SUITE_SHARES = {
+    "gpu-prune": 6,
     "gpu-masks": 2,
     "gpu-kronecker": 3,
     "gpu-packed": 2,
     "gpu-sparse-linear": 1,
     "gpu-calls": 1,
-    "gpu-prune": 6,
+    "gpu-prune-1b": 6,
     "gpu-sample": 3,
     "gpu-tiles": 3,
 }
@@ -163,11 +167,12 @@ def run_steps(steps, results, seconds, environment):
 
 def prepare_environment(site):
     """Install the carried wheels into ``site``, and return the variables for the steps."""
-    if wheels := sorted(ROOT.glob(".wheels/*.whl")):
+    if wheels := sorted(WHEELS.glob("*.whl")):
         install = ["pip", "install", "-q", "--no-index", "--no-deps", "--no-compile", f"--target={site}"]
         subprocess.run([sys.executable, "-m", *install, *wheels], check=True)
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+        "CPATH": os.pathsep.join(filter(None, [f"{site}/nvidia/cu13/include", os.environ.get("CPATH")])),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # JAX would take most of the card in every worker.
@@ -191,7 +196,7 @@ def main(argv=None):
             name for name in NEEDED if not (importlib.util.find_spec(name) or Path(site, name).exists())
         ]
         if missing:
-            print(f"Missing, so steps may fail: {', '.join(missing)}. Put wheels in .wheels/", flush=True)
+            print(f"Missing, so steps may fail: {' '.join(missing)}. Name them to gpu_fetch", flush=True)
         steps = [step for step in plan(Path(folder), args.rehearse) if step.name in (args.steps or names)]
         results = Results(Path(folder), args.out)
         went_well = run_steps(steps, results, args.seconds, environment)

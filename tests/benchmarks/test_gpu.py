@@ -7,9 +7,12 @@ import sys
 import zipfile
 
 import pytest
+import transformers
 
+import nmsparse.torch as nmt
 from nmsparse._cuda.runtime import driver
-from tests.benchmarks import gpu, gpu_kernels
+from tests import families, tiny_models
+from tests.benchmarks import gpu, gpu_kernels, gpu_models
 from tests.benchmarks.__main__ import SUITES, main
 from tests.benchmarks.harness import Bench
 from tests.cuda import sass
@@ -30,9 +33,45 @@ def test_the_hosts_share_is_timed_with_no_driver(tmp_path):
     assert sum(row.get("measured", 0) > 0 for row in rows_of("gpu-calls", tmp_path)) == 6
 
 
-def test_the_calibrated_prune_needs_no_download(tmp_path):
-    (row,) = rows_of("gpu-prune", tmp_path)
+def test_the_large_prune_needs_no_download(tmp_path):
+    (row,) = rows_of("gpu-prune-1b", tmp_path)
     assert min(row["seconds"], row["peak_host_GB"]) > 0
+
+
+@pytest.fixture
+def encoder(tmp_path, monkeypatch):
+    """Stands in for the fetched model."""
+    folder, tokenizer = tmp_path / "encoder", families.letter_tokenizer()
+    tiny_models.make_model("bert", transformers.AutoModel, num_hidden_layers=1).half().save_pretrained(folder)
+    tokenizer.pad_token = tokenizer.unk_token
+    tokenizer.save_pretrained(folder)
+    monkeypatch.setattr(gpu_models, "MODEL", folder)
+
+
+def test_a_fetched_model_is_pruned_twice_and_run_packed(encoder, tmp_path):
+    ours, cpus, *runs = rows_of("gpu-prune", tmp_path)
+    assert 0 < ours["output_error"] == pytest.approx(cpus["output_error"])
+    assert [run["layers"] for run in runs] == [6, 6]
+
+
+def test_a_worse_prune_than_the_cpus_fails_the_step(encoder, tmp_path, monkeypatch):
+    prune, patterns = gpu_models.timed_prune, iter(["--pattern=4:16", gpu_models.PATTERN])
+    monkeypatch.setattr(gpu_models, "timed_prune", lambda *args: prune(*args, next(patterns)))
+    with pytest.raises(AssertionError, match=r"layer_error is .* and the CPU's"):
+        rows_of("gpu-prune", tmp_path)
+
+
+def test_a_wrong_packed_product_fails_the_step(encoder, tmp_path, monkeypatch):
+    forward = nmt.PackedLinear.forward
+    monkeypatch.setattr(nmt.PackedLinear, "forward", lambda self, x: 1.1 * forward(self, x))
+    with pytest.raises(AssertionError, match="do not give the dense ones' output"):
+        rows_of("gpu-prune", tmp_path)
+
+
+def test_a_missing_model_names_the_command_that_fetches_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_models, "MODEL", tmp_path / "nothing")
+    with pytest.raises(FileNotFoundError, match="gpu_fetch fetches it"):
+        rows_of("gpu-prune", tmp_path)
 
 
 @pytest.mark.emulated
