@@ -76,7 +76,8 @@ class _Trainer:
             array = widen(array, runner.device)
             return array.clone().requires_grad_() if array.is_floating_point() else array
 
-        self.pruned = {name: each.map(trainable) for name, each in start.items()}
+        # The gradient's norm is summed in this order, which must not depend on where the weights were kept.
+        self.pruned = {name: start[name].map(trainable) for name in sorted(start)}
         self._runner, self._steps, self._teacher = runner, steps, runner.load_blocks()
         self._weights: State = {
             name if array is each.weight else f"{name}:{key}": array
