@@ -43,7 +43,7 @@ def checked_call(bench, w, n, m, solver):
     return partial(call, check_finite=not bench.on_gpu)
 
 
-def checked_peers(bench, w, n, m):
+def checked_peers(bench, w, n, m, cpu_peers):
     """Each peer's call, and the share of ``w`` that it covers: the slow ones are timed on a sample."""
     blocks, peers = to_blocks(w, m), {}
     if m == 16:
@@ -51,7 +51,7 @@ def checked_peers(bench, w, n, m):
         masks = mask_peers.torch_tsenor(some, n), nm.tsenor(some, n, m)
         np.testing.assert_allclose(*(objectives(some, mask, m).sum() for mask in masks), rtol=1e-4)
         peers["torch_tsenor"] = partial(mask_peers.torch_tsenor, some, n), len(some) / len(blocks)
-    if not bench.on_gpu:
+    if cpu_peers:
         few = blocks[: 100_000 // m**2].numpy()
         masks = (
             np.stack([mask_peers.min_cost_flow(block, n) for block in few]),
@@ -68,12 +68,12 @@ def checked_peers(bench, w, n, m):
     return peers
 
 
-def time_solvers(bench, w):
+def time_solvers(bench, w, cpu_peers=True):
     times = {}
     for n, m in PATTERNS:
         calls = {solver: (checked_call(bench, w, n, m, solver), 1) for solver in TWINS}
         calls["nm_mask"] = partial(nm.nm_mask, bench.ours(w), n, m, check_finite=not bench.on_gpu), 1
-        calls |= checked_peers(bench, w, n, m)
+        calls |= checked_peers(bench, w, n, m, cpu_peers)
         measured = bench.compare({name: call for name, (call, _) in calls.items()})
         times[m] = measured | {
             name: measured[name] / share for name, (_, share) in calls.items() if share < 1
@@ -206,7 +206,7 @@ def time_two_of_four(bench, w):
 def run_gpu(bench):
     size = 64 if bench.tiny else 8192
     w = bench.normal(size, size)
-    times = time_solvers(bench, w)
+    times = time_solvers(bench, w, cpu_peers=False)
     bench.target("exact 8:16, ms", times[16]["exact"] * 1e3, at_most=1.5)
     bench.target("TSENOR 8:16, ms", times[16]["tsenor"] * 1e3, at_most=6)
     small = partial(checked_call(bench, w[:512, :512].contiguous(), 8, 16, "exact"), check_finite=True)
