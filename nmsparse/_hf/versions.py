@@ -2,5 +2,5 @@
 
 from .._core.private_api import PrivateAPI
 
-TRANSFORMERS = PrivateAPI("transformers", "5.27")
+TRANSFORMERS = PrivateAPI("transformers", "5.16 to 5.27")
 PEFT = PrivateAPI("peft", "0.22")

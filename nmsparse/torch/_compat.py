@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._core.private_api import PrivateAPI
 
-TORCH = PrivateAPI("torch", "2.13")
+TORCH = PrivateAPI("torch", "2.6 to 2.13")
 
 tree_leaves = TORCH.find("torch.utils._pytree:tree_leaves")
 tree_map = TORCH.find("torch.utils._pytree:tree_map")

@@ -31,6 +31,8 @@ CAUSAL, IMAGE_TEXT = transformers.AutoModelForCausalLM, transformers.AutoModelFo
     ],
 )
 def test_a_family_is_pruned_as_in_memory_and_loads_again(tmp_path, family, auto_class, taken):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
     report = families.prune_and_compare(families.save(families.build(family, auto_class), tmp_path), tmp_path)
     assert any(taken in entry["name"] for entry in report["pruned"])
     assert not [entry for entry in report["pruned"] if "vision" in entry["name"]]

@@ -9,6 +9,8 @@ import sys
 import torch
 from torch import distributed
 
+HAS_FSDP = hasattr(torch.cpu.Stream, "record_event")  # PyTorch 2.6 runs FSDP2 only on accelerators.
+
 
 def run_on_two_ranks(function, folder):
     """Call `function(rank, folder)` in each."""

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import nmsparse as nm
 import nmsparse.torch as nmt
 from tests.tiny_models import kept_per_group
-from tests.torch.ranks import run_on_two_ranks
+from tests.torch.ranks import HAS_FSDP, run_on_two_ranks
 from tests.torch.test_training import RAMP_STEPS, STEPS, make_model, make_optimizer, start_training, take_step
 
 
@@ -112,18 +112,17 @@ def shards_that_cut_blocks(rank, folder):
     return gathered(model)
 
 
-TRAININGS = [
-    ddp,
-    ddp_wrapped_again,
+FSDP_TRAININGS = [
     fsdp,
     fsdp_resumed_in_mid_ramp,
     fsdp_resumed_after_the_ramp,
     fsdp_resumed_from_the_first_rank,
 ]
+TRAININGS = [ddp, ddp_wrapped_again, *FSDP_TRAININGS * HAS_FSDP]
 
 
 def run_cases(rank, folder):
-    cases = [*TRAININGS, shards_that_cut_blocks]
+    cases = [*TRAININGS, *[shards_that_cut_blocks] * HAS_FSDP]
     torch.save({case.__name__: case(rank, folder) for case in cases}, folder / f"rank{rank}")
 
 
@@ -139,9 +138,11 @@ def test_two_processes_train_like_one(tmp_path):
     first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
 
-    state = first.pop("shards_that_cut_blocks")
+    state = first.pop("shards_that_cut_blocks", None)
+    assert_close(first, {case.__name__: model.state_dict() for case in TRAININGS}, atol=1e-4, rtol=0)
+    if not HAS_FSDP:
+        pytest.skip("DDP passed, but this PyTorch has no FSDP2 on the CPU")
     assert torch.equal(state["0.mask.keep"], nm.transposable_mask(state["0.unmasked"], 2, 4))
     assert torch.equal(state["1.mask.keep"], state["1.unmasked"] != 0)
     assert kept_per_group(state["1.unmasked"], 4) == ({2}, {2})
     assert nm.NMMatrix(state["2.values"], state["2.bitmap"], (6, 12), 2, 4).to_dense().count_nonzero() >= 30
-    assert_close(first, {case.__name__: model.state_dict() for case in TRAININGS}, atol=1e-4, rtol=0)

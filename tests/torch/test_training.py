@@ -199,6 +199,7 @@ def test_inductor_with_dynamic_shapes_and_autocast():
     layer = nn.Sequential(nmt.MonarchLinear(32, 16, bias=False), nmt.PackedLinear(16, 8, bias=False))
     # Probing the compiler for each vector extension, and parsing their headers, would take minutes.
     options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    options = {name: options[name] for name in options.keys() & torch._inductor.list_options()}
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, options=options)
     for batch in 3, 9:
         x = torch.randn(32, batch).T

@@ -10,12 +10,13 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.testing import assert_close
+from transformers.utils import is_accelerate_available
 
 import nmsparse.torch as nmt
 from nmsparse.transformers import AdvanceCallback
 from tests.hf.test_pretrained import kinds, load, make_mixed, take_step
 from tests.tiny_models import make_model
-from tests.torch.ranks import run_on_two_ranks
+from tests.torch.ranks import HAS_FSDP, run_on_two_ranks
 
 RAMP_STEPS, STEPS = 3, 5
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(64 * 3).remainder(61).view(24, 8)]
@@ -142,8 +143,9 @@ FSDP_RUNS = {
     "unbroken": ({"activation_checkpointing": True}, None),
     "resumed in mid ramp": ({}, 2),
     "resumed after the ramp": ({}, 4),
-    "sent from the first rank": ({"cpu_ram_efficient_loading": True}, None),
 }
+if is_accelerate_available("1.16"):  # An older one cannot send any model that has a persistent buffer.
+    FSDP_RUNS["sent from the first rank"] = {"cpu_ram_efficient_loading": True}, None
 
 
 def train_one_rank_under_fsdp2(rank, folder):
@@ -158,9 +160,10 @@ def train_one_rank_under_fsdp2(rank, folder):
 
 
 def run_one_rank(rank, folder):
-    shard_one_rank(rank, folder)
     train_one_rank(rank, folder)
-    train_one_rank_under_fsdp2(rank, folder)
+    if HAS_FSDP:
+        shard_one_rank(rank, folder)
+        train_one_rank_under_fsdp2(rank, folder)
 
 
 def test_two_processes_train_like_one_under_trainer_and_from_a_reloaded_model(tmp_path):
@@ -174,6 +177,8 @@ def test_two_processes_train_like_one_under_trainer_and_from_a_reloaded_model(tm
     first, second = (torch.load(tmp_path / f"rank{rank}") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, expected, atol=1e-4, rtol=0)
+    if not HAS_FSDP:
+        pytest.skip("DDP passed, but this PyTorch has no FSDP2 on the CPU")
     for name in FSDP_RUNS:
         assert_close(dict(load(tmp_path / name).state_dict()), expected, atol=1e-4, rtol=0)
     saved = load(tmp_path / "second")
