@@ -1,4 +1,5 @@
 import pytest
+from cuda import pathfinder
 from hypothesis import HealthCheck, settings
 
 from nmsparse._dispatch import plans
@@ -13,6 +14,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("nmsparse")
+
+# CuPy takes whichever NVRTC is loaded, and an old PyTorch would load its own, whose machine code differs.
+pathfinder.load_nvidia_dynamic_lib("nvrtc")
 
 
 def pytest_runtest_setup(item):

@@ -59,7 +59,8 @@ def plan(folder, rehearse):
     validate = [*python, "nmsparse", "validate", device, *["--only=nm_mask"] * rehearse]
     workers = ["-n", "8"] if importlib.util.find_spec("xdist") and not rehearse else []
     # Modules with no GPU test may import packages that the machine lacks.
-    modules = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if USES_GPU.search(path.read_text())]
+    paths = sorted(ROOT.glob("tests/**/test_*.py"))
+    modules = [path for path in paths if USES_GPU.search(path.read_text(encoding="utf-8"))]
     tests = [*python, "pytest", "-m", "gpu", "--tb=short", "--continue-on-collection-errors", *workers]
     sizes = ["--width=64", "--tokens=64"] if rehearse else ["--tokens=16384", "--dtype=bfloat16"]
     steps = [
