@@ -29,7 +29,7 @@ SAVE_SECONDS = 5
 LOG_BYTES = 1 << 20  # kept from each end of a longer log
 TAIL_LINES = 12
 NEEDED = (
-    *("cupy", "filelock", "hypothesis", "jax", "ml_dtypes", "numba", "peft", "psutil", "pytest"),
+    *("chardet", "cupy", "filelock", "hypothesis", "jax", "ml_dtypes", "numba", "peft", "psutil", "pytest"),
     *("pytest_timeout", "rich", "safetensors", "scipy", "torch", "transformers"),
 )
 SUITE_SHARES = {

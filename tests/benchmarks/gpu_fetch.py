@@ -14,6 +14,7 @@ from tests.benchmarks.gpu import MODEL, WHEELS
 
 HUB_NAME = f"sentence-transformers/{MODEL.name}"
 PACKAGES = [
+    "chardet",
     "peft==0.22.*",  # The machine's own is likely to be older than nmsparse allows.
     "nvidia-cuda-crt==13.0.*",  # PyTorch's CUDA comes without these headers, which the emulator includes.
 ]

@@ -17,6 +17,8 @@ def test_the_paper_grid_has_627_patterns():
     "suite", ["masks", "kronecker", "packed", "gpu-masks", "gpu-kronecker", "gpu-sample"]
 )
 def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
+    if suite == "kronecker":
+        pytest.importorskip("lazylinop.butterfly", reason="PyTorch 2.6 admits only a lazylinop without it")
     main([suite, "--tiny", f"--json={tmp_path / 'rows.json'}"])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert any(row.get("floor_ms", 0) > 0 for row in rows)
