@@ -77,7 +77,7 @@ class _Trainer:
             return array.clone().requires_grad_() if array.is_floating_point() else array
 
         # The gradient's norm is summed in this order, which must not depend on where the weights were kept.
-        self.pruned = {name: start[name].map(trainable) for name in sorted(start)}
+        self.pruned = {name: start[name].map(trainable) for name in runner.in_blocks if name in start}
         self._runner, self._steps, self._teacher = runner, steps, runner.load_blocks()
         self._weights: State = {
             name if array is each.weight else f"{name}:{key}": array

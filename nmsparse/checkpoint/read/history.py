@@ -147,9 +147,8 @@ def _listed(checkpoint: Checkpoint, report: Report, pattern: Pattern | None) -> 
         own = pattern or _pattern_of(entry, report, checkpoint)
         scheme = Scheme(*own, entry.get("transposable") is not False)
         sparse[name] = Sparsity(entry["layout"], scheme, name in transposed)
-        in_file = (
-            tensor.encoding.scheme._asdict() if tensor.encoding and tensor.entries[0].crc is not None else {}
-        )
+        is_sealed = tensor.entries[0].crc is not None
+        in_file = tensor.encoding.scheme._asdict() if tensor.encoding and is_sealed else {}
         if any(entry.get(key, value) != value for key, value in in_file.items()):
             raise _Disagreement(
                 f"{checkpoint.report} and the weight files disagree about the pattern of {name!r}; if the "

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from ..._calibration.fit.layerwise import Result, shortfall
 from ..._calibration.trace.structure import block_of
-from ..._calibration.trace.weights import TextWeights
+from ..._calibration.trace.weights import TextWeights, Weight
 from ..._core.bundle import Pruned
-from ..._core.scheme import Scheme
 from ..._hf.conversions import Conversion
 from ..._hf.meta_model import MetaModel
 from ...torch._state import to_host
@@ -27,7 +26,7 @@ class Match:
         scheme = next(iter(selection.chosen.values())).scheme
         self._found = TextWeights(model.model, scheme, convolutions=True)
         self.conversions: dict[str, list[Conversion]] = {block: [] for block in self._found.blocks}
-        schemes: dict[str, Scheme] = {}
+        self.weights: dict[str, Weight] = {}
         homes: dict[str, str] = {}
         # A shared weight is pruned under its first name.
         for name, _ in model.model.named_parameters():
@@ -44,10 +43,8 @@ class Match:
             block = str(block_of(home, self._found.blocks))
             self.conversions[block].append(self._conversion_of(home))
             scheme = selection.chosen[self.stored_names(home)[0]].scheme
-            schemes |= dict.fromkeys(self._conversion_of(home).made_names, scheme)
-        # In the model's order, as `prune_model` has them: distillation's sums depend on it.
-        found = self._found.weights
-        self.weights = {name: found[name]._replace(scheme=schemes[name]) for name in found if name in schemes}
+            for name in self._conversion_of(home).made_names:
+                self.weights[name] = self._found.weights[name]._replace(scheme=scheme)
 
     def block_numbers(self) -> dict[str, int]:
         """Of the blocks that have chosen tensors."""
