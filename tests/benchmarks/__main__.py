@@ -3,6 +3,8 @@
 import argparse
 from functools import partial
 
+import torch
+
 from tests.benchmarks import (
     calls,
     generate,
@@ -21,11 +23,14 @@ SUITES = {
     "quality": masks.run_quality,
     "first-run": masks.run_first,
     "kronecker": kronecker.run_cpu,
+    "kronecker-bfloat16": kronecker.run_bfloat16,
     "packed": packed.run,
-    "packed-batches": packed.run_batches,
+    "packed-bfloat16": partial(packed.run_batches, dtype=torch.bfloat16),
+    "packed-float32": partial(packed.run_batches, dtype=torch.float32),
     "packing": packed.run_conversions,
     "calls": calls.run,
     "generate": generate.run_llama,
+    "first-request": generate.run_first_request,
     "generate-smollm": generate.run_smollm,
     "gpu-masks": masks.run_gpu,
     "gpu-kronecker": kronecker.run_gpu,
@@ -38,11 +43,12 @@ SUITES = {
     "gpu-grid": partial(kronecker.run_grid, sample=False),
     "gpu-tiles": tiles.run,
 }
+ON_EITHER = "quality", "calls", "generate", "generate-smollm"
 DEFAULTS = {
-    "cpu": ["masks", "quality", "first-run", "kronecker", "packed", "packing"],
+    "cpu": [suite for suite in SUITES if not suite.startswith("gpu-")],
     "cuda": ["gpu-masks", "gpu-kronecker", "gpu-packed", "gpu-sample"],
 }
-CPU_ONLY = ("masks", "first-run", "kronecker", "packed", "packed-batches", "packing")
+CPU_ONLY = set(DEFAULTS["cpu"]).difference(ON_EITHER)
 
 
 def main(argv=None):

@@ -1,18 +1,19 @@
 """`generate` on one sequence: a packed 8:16 model, loaded from its folder, beside the dense one."""
 
-import statistics
 import tempfile
 import time
 from functools import partial
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import nmsparse.torch as nmt
 import nmsparse.transformers  # noqa: F401
+from tests.benchmarks.masks import run_fresh
 
 N, M = 8, 16
-PROMPT, NEW_TOKENS = 16, 16
+PROMPT, NEW_TOKENS = 128, 12
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 # The shapes of TinyLlama, which has 1.1B weights.
 LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
@@ -40,17 +41,27 @@ def packed_copy(model, folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
-def seconds_to_generate(model, tokens):
-    prompt = torch.arange(3, 3 + PROMPT, device=model.device)[None]
-    start = time.perf_counter()
+class Clock(list):
+    """A streamer that notes when the prompt is handed over, and when each token comes."""
+
+    def put(self, tokens):
+        self.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def tokens_per_second(model, tokens):
+    """In reading the prompt, which gives the first token, and in writing the others."""
+    prompt, clock = torch.arange(PROMPT, device=model.device)[None] % 61 + 3, Clock()
     model.generate(
-        prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0
-    ).cpu()
-    return time.perf_counter() - start
+        prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0, streamer=clock
+    )
+    return PROMPT / (clock[1] - clock[0]), (tokens - 1) / (clock[-1] - clock[1])
 
 
 def compare(bench, name, dense, rounds):
-    """Packed bfloat16 over the faster dense model, in speed, and over dense bfloat16, in bytes."""
+    """Packed bfloat16 over the faster dense model in both speeds, and over dense bfloat16 in bytes."""
     tokens, rounds = (2, 1) if bench.tiny else (NEW_TOKENS, rounds)
     with tempfile.TemporaryDirectory() as folder:
         models = {"packed": packed_copy(dense.eval(), folder), "bfloat16": dense}
@@ -61,30 +72,51 @@ def compare(bench, name, dense, rounds):
         wide.tie_weights()
         models["float32"] = wide.eval()
         for model in models.values():
-            seconds_to_generate(model.to(bench.device), 2)
+            tokens_per_second(model.to(bench.device), 2)
         turns = [
-            {key: seconds_to_generate(model, tokens) for key, model in models.items()} for _ in range(rounds)
+            {key: tokens_per_second(model, tokens) for key, model in models.items()} for _ in range(rounds)
         ]
-    seconds = {key: statistics.median(turn[key] for turn in turns) for key in models}
-    sizes = {key: model.get_memory_footprint() for key, model in models.items()}
-    for key in models:
-        bench.report("generate", f"{name}, {key}", tokens_per_s=tokens / seconds[key], MB=sizes[key] / 1e6)
-    return min(seconds["bfloat16"], seconds["float32"]) / seconds["packed"], sizes["packed"] / sizes[
-        "bfloat16"
-    ]
+    rates = {key: np.median([turn[key] for turn in turns], axis=0) for key in models}
+    sizes = {key: model.get_memory_footprint() / 1e6 for key, model in models.items()}
+    for key, (prompt, new) in rates.items():
+        bench.report("generate", f"{name}, {key}", prompt_per_s=prompt, tokens_per_s=new, MB=sizes[key])
+    prompt, new = rates["packed"] / np.maximum(rates["bfloat16"], rates["float32"])
+    bench.target(f"{name}, the prompt: packed over the faster dense", prompt, at_least=0.85)
+    return new, sizes["packed"] / sizes["bfloat16"]
 
 
 def run_llama(bench):
     speed, size = compare(bench, "Llama 1.1B", random_llama(TINY if bench.tiny else LLAMA), rounds=3)
-    bench.target("generate, Llama 1.1B: packed over the faster dense", speed, at_least=1.3)
-    bench.target("generate, Llama 1.1B: bytes over bfloat16's", size, at_most=0.7)
+    bench.target("Llama 1.1B, new tokens: packed over the faster dense", speed, at_least=1.4)
+    bench.target("Llama 1.1B: bytes over bfloat16's", size, at_most=0.7)
+
+
+def smollm(bench):
+    if bench.tiny:
+        return random_llama(TINY)
+    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
 
 
 def run_smollm(bench):
-    model = (
-        random_llama(TINY)
-        if bench.tiny
-        else AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
-    )
-    speed, _ = compare(bench, "SmolLM2-135M", model, rounds=7)
-    bench.target("generate, SmolLM2-135M: packed over the faster dense", speed, at_least=1)
+    speed, _ = compare(bench, "SmolLM2-135M", smollm(bench), rounds=7)
+    bench.target("SmolLM2-135M, new tokens: packed over the faster dense", speed, at_least=1)
+
+
+FIRST_REQUEST = """
+import time, torch, transformers, nmsparse.transformers
+model = transformers.AutoModelForCausalLM.from_pretrained({folder!r})
+start = time.perf_counter()
+model.generate(torch.arange(3, 35)[None], min_new_tokens=2, max_new_tokens=2, pad_token_id=0)
+print(time.perf_counter() - start)
+"""
+
+
+def run_first_request(bench):
+    """A loaded model's first two tokens, with nothing compiled and with everything."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+        packed_copy(smollm(bench), folder)
+        first, later = (
+            run_fresh(FIRST_REQUEST.format(folder=folder), NUMBA_CACHE_DIR=cache) for _ in range(2)
+        )
+    bench.report("start", "a packed model's first request in a later process", seconds=later)
+    bench.target("a packed model's first request ever, s", first, at_most=2)

@@ -17,7 +17,7 @@ MODEL_SET = [
     (32, 2, 2, 16),
 ]
 MONARCH = nm.monarch_patterns(2048, 2048)
-PAPER_BATCH = 25_088
+CPU_BATCH, PAPER_BATCH = 4096, 25_088
 SAMPLE_STEP = 31
 MAX_DENSE_WEIGHTS = 2**30
 
@@ -175,26 +175,32 @@ def working_megabytes(bench, batch):
     return (peak - dx.nbytes - sum(dw.nbytes for dw in dws)) / 1e6
 
 
+def compare_patterns(bench, name, measure, dtype, mean, least):
+    batch, patterns = (40, MODEL_SET[3:5]) if bench.tiny else (CPU_BATCH, MODEL_SET)
+    cases = (operands(bench, [pattern], batch, dtype) for pattern in patterns)
+    speedups, about = [measure(bench, x, w)[0] for x, (w,) in cases], f"{name} {name_of(dtype)}"
+    bench.target(f"{about}: geometric mean speed-up", statistics.geometric_mean(speedups), at_least=mean)
+    bench.target(f"{about}: least speed-up", min(speedups), at_least=least)
+
+
+def run_bfloat16(bench):
+    compare_patterns(bench, "forward", time_forward, torch.bfloat16, mean=2, least=0.85)
+    compare_patterns(bench, "training", time_training, torch.bfloat16, mean=2, least=0.85)
+
+
 def run_cpu(bench):
-    batch, patterns = (40, MODEL_SET[3:5]) if bench.tiny else (4096, MODEL_SET)
-    for name, measure, goal, least in (
-        ("forward", time_forward, 4, 0.9),
-        ("training", time_training, 3.5, None),
-        ("batch-last", time_batch_last, 1.5, 0.95),
-    ):
-        cases = (operands(bench, [pattern], batch, torch.float32) for pattern in patterns)
-        speedups = [measure(bench, x, w)[0] for x, (w,) in cases]
-        bench.target(f"{name}: geometric mean speed-up", statistics.geometric_mean(speedups), at_least=goal)
-        if least:
-            bench.target(f"{name}: least speed-up", min(speedups), at_least=least)
+    batch = 40 if bench.tiny else CPU_BATCH
+    compare_patterns(bench, "forward", time_forward, torch.float32, mean=4.5, least=1)
+    compare_patterns(bench, "training", time_training, torch.float32, mean=3.5, least=1)
+    compare_patterns(bench, "batch-last", time_batch_last, torch.float32, mean=1.5, least=0.95)
     time_monarch(bench, batch, torch.float32, training=False)
     bench.target(
         "Monarch training: dense / ours", time_monarch(bench, batch, torch.float32, training=True), at_least=5
     )
-    for few in 1, 10:
+    for short in 1, 10:
         bench.target(
-            f"Monarch, batch {few}: dense / ours",
-            time_monarch(bench, few, torch.float32, training=False),
+            f"Monarch, batch {short}: dense / ours",
+            time_monarch(bench, short, torch.float32, training=False),
             at_least=1,
         )
     small, large = working_megabytes(bench, batch), working_megabytes(bench, 10 * batch)

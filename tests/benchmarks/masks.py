@@ -52,17 +52,17 @@ def checked_peers(bench, w, n, m, cpu_peers):
         np.testing.assert_allclose(*(objectives(some, mask, m).sum() for mask in masks), rtol=1e-4)
         peers["torch_tsenor"] = partial(mask_peers.torch_tsenor, some, n), len(some) / len(blocks)
     if cpu_peers:
-        few = blocks[: 100_000 // m**2].numpy()
+        sample = blocks[: 100_000 // m**2].numpy()
         masks = (
-            np.stack([mask_peers.min_cost_flow(block, n) for block in few]),
-            nm.transposable_mask(few, n, m),
+            np.stack([mask_peers.min_cost_flow(block, n) for block in sample]),
+            nm.transposable_mask(sample, n, m),
         )
-        np.testing.assert_allclose(*(objectives(few, mask, m) for mask in masks), rtol=1e-6)
+        np.testing.assert_allclose(*(objectives(sample, mask, m) for mask in masks), rtol=1e-6)
         peers["min_cost_flow"] = (
-            lambda: [mask_peers.min_cost_flow(block, n) for block in few],
-            len(few) / len(blocks),
+            lambda: [mask_peers.min_cost_flow(block, n) for block in sample],
+            len(sample) / len(blocks),
         )
-        assert (mask_peers.argpartition_mask(few, n, m) == nm.nm_mask(few, n, m)).all()
+        assert (mask_peers.argpartition_mask(sample, n, m) == nm.nm_mask(sample, n, m)).all()
         peers["argpartition"] = partial(mask_peers.argpartition_mask, w.numpy(), n, m), 1
         peers["abs_and_compare"] = lambda: np.abs(w.numpy()) > 0, 1
     return peers
@@ -155,17 +155,18 @@ def measure_start_and_size(bench, size):
 README_EXAMPLE = """
 import pathlib, re, time
 start = time.perf_counter()
-exec(re.search("```python(.*?)```", pathlib.Path("README.md").read_text("utf-8"), re.DOTALL)[1])
+examples = re.findall("```python(.*?)```", pathlib.Path("README.md").read_text("utf-8"), re.DOTALL)
+exec(next(code for code in examples if "import numpy" in code))
 print(time.perf_counter() - start)
 """
 
 
 def run_first(bench):
-    """The README's example, with nothing compiled and with everything."""
+    """The README's array example, with nothing compiled and with everything."""
     with tempfile.TemporaryDirectory() as cache:
         first, later = (run_fresh(README_EXAMPLE, NUMBA_CACHE_DIR=cache) for _ in range(2))
     bench.report("start", "the README's example in a later process", seconds=later)
-    bench.target("the README's example, first run ever, s", first, at_most=12)
+    bench.target("the README's example, first run ever, s", first, at_most=10)
 
 
 def run_cpu(bench):

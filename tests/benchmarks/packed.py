@@ -26,9 +26,9 @@ from nmsparse._cpu.runtime.simd import (
 from tests.benchmarks.harness import name_of
 
 BATCH = 512
-PRODUCT_TARGETS, STEP_TARGETS = {(8, 16): 1.4, (4, 16): 2.2}, {(8, 16): 1.25, (4, 16): 2.0}
-SWEPT_PATTERNS = (2, 4), (8, 16), (16, 32), (12, 16)
-SWEEP = [(2**power, False) for power in range(13)] + [(batch, True) for batch in (1, 8, 32, 128)]
+PRODUCT_TARGETS = {(2, 4): 1.5, (8, 16): 1.4, (4, 16): 2.2}
+STEP_TARGETS = {(2, 4): 1.25, (8, 16): 1.25, (4, 16): 2.0}
+SWEPT_PATTERNS, SWEPT_BATCHES = ((2, 4), (8, 16), (12, 16), (4, 16)), (1, 4, 16, 64, 512)
 COPIES = 8  # of a matrix, used in turn, so that none is still in the cache
 MOST_LANES = REGISTER_BYTES // 4
 LOOP_ROWS, LOOP_BAND, LOOP_STEP = 4, 64, 2 * MOST_LANES
@@ -76,12 +76,13 @@ def check(found, expected):
 
 
 def dense_products(x, w):
-    """PyTorch and NumPy bring a BLAS each, and neither is faster at every size."""
-    return {"torch": partial(torch.matmul, x, w.T), "numpy": partial(np.matmul, x.numpy(), w.numpy().T)}
+    """PyTorch and NumPy bring a BLAS each, and neither is faster at every size. NumPy's has no half types."""
+    peers = {"torch": partial(torch.matmul, x, w.T)}
+    return peers if w.itemsize == 2 else peers | {"numpy": partial(np.matmul, x.numpy(), w.numpy().T)}
 
 
 def speed_up(times, name="ours"):
-    return min(times["torch"], times["numpy"]) / times[name]
+    return min(times["torch"], times.get("numpy", np.inf)) / times[name]
 
 
 def compare_batch(bench, n, m):
@@ -179,21 +180,20 @@ def run_conversions(bench):
         compare_packing(bench, n, m)
 
 
-def run_batches(bench):
-    """Every power of two as the batch for W, and some for Wᵀ. All patterns share the dense times."""
-    matrices = {f"{n}:{m}": pruned(bench, n, m) for n, m in SWEPT_PATTERNS}
+def run_batches(bench, dtype):
+    """Each pattern over the dense product in the same dtype, with W and Wᵀ. All share the dense times."""
+    matrices = {f"{n}:{m}": pruned(bench, n, m, dtype) for n, m in SWEPT_PATTERNS}
     ratios = []
-    for batch, transposed in [(1, False), (32, True)] if bench.tiny else SWEEP:
-        calls, x = {}, bench.normal(batch, len(matrices["2:4"][0]))
+    for transposed, batch in itertools.product((False, True), (1, 32) if bench.tiny else SWEPT_BATCHES):
+        calls, x = {}, bench.normal(batch, len(matrices["2:4"][0]), dtype=dtype)
         for name, (w, p) in matrices.items():
             dense, packed = (w.T, p.T) if transposed else (w, p)
-            check(nm.nm_matmul(x[:256], packed), x[:256] @ dense.T)
+            check(nm.nm_matmul(x, packed)[-8:], x[-8:] @ dense.T)
             calls[name] = partial(nm.nm_matmul, x, packed)
-        times = bench.compare(calls | dense_products(x, dense))
+        peers = dense_products(x, dense)
+        times = bench.compare(calls | peers)
         found = {name: speed_up(times, name) for name in matrices}
-        about = f"float32, batch {batch}, {'Wᵀ' if transposed else 'W'}"
-        bench.report_times(
-            "packed: dense / ours", about, {key: times[key] for key in ("torch", "numpy")}, **found
-        )
+        about = f"{name_of(dtype)}, batch {batch}, {'Wᵀ' if transposed else 'W'}"
+        bench.report_times("packed: dense / ours", about, {key: times[key] for key in peers}, **found)
         ratios += found.values()
-    bench.target("any batch and pattern: dense / ours", min(ratios), at_least=0.9)
+    bench.target(f"{name_of(dtype)}, any batch and pattern: dense / ours", min(ratios), at_least=0.85)

@@ -44,7 +44,7 @@ def test_the_table_of_calls_has_ratios_and_targets(tmp_path):
     [
         ("masks", "transposable_mask", lambda w, n, m, solver: nm.nm_mask(w, n, m)),
         ("kronecker", "ks_matmul", lambda x, w: x),
-        ("packed-batches", "nm_matmul", lambda x, p: x),
+        ("packed-bfloat16", "nm_matmul", lambda x, p: x),
     ],
 )
 def test_a_wrong_result_is_never_timed(suite, name, wrong, tmp_path, monkeypatch):

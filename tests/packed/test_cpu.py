@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numba
 import numpy as np
@@ -16,13 +17,21 @@ import nmsparse as nm
 from nmsparse import _cpu
 from nmsparse._core.packed_operand import Packed
 from nmsparse._core.scheme import Scheme
-from nmsparse._cpu.packed import batch_tiles as tiling
-from nmsparse._cpu.packed import packing
+from nmsparse._cpu.packed import (
+    batch_tiles,
+    bfloat16_gemm,
+    bfloat16_gemv,
+    gemv,
+    nm_matmul,
+    packing,
+    tiled_matmul,
+    torch_gemm,
+)
 from nmsparse._cpu.runtime import parallel, processor, threads
 from nmsparse._dispatch import plans
 from tests.cpu.guards import guarded, posix
 from tests.devices import Host
-from tests.kronecker.ks_cases import BF16, F16, F32, F64, far_apart
+from tests.kronecker.ks_cases import BF16, F16, F32, F64, VIEWS, far_apart
 from tests.packed import routines
 from tests.packed.cases import FEW, MANY, check_products, packed_on, sparse, whole_numbers
 
@@ -36,9 +45,83 @@ def guarded_scratch(monkeypatch):
         monkeypatch.setattr(module, "scratch", lambda size, threads=1: guarded(np.full(size, 0xFF, np.uint8)))
 
 
+@pytest.fixture(params=["own", "widened", "amx"])
+def route(request, monkeypatch):
+    """bfloat16 by this processor's rule, as one without ``vdpbf16ps`` takes it, and as one with AMX does."""
+    if request.param != "own" and not processor.HAS_BFLOAT16_DOT:
+        pytest.skip("needs AVX-512 BF16")
+    if request.param != "own":
+        monkeypatch.setattr(processor, "HAS_BFLOAT16_DOT", request.param == "amx")
+        monkeypatch.setattr(processor, "HAS_AMX", request.param == "amx")
+        monkeypatch.setattr(nm_matmul, "serving_torch", lambda: True)
+        monkeypatch.setattr(torch_gemm, "_PANEL_BYTES", 1 << 15)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("dot", "amx", "n", "batch", "kind", "expected"),
+    [
+        (True, False, 8, 8, "W", "bfloat16_gemv"),
+        (True, False, 8, 8, "Wᵀ", "gemv"),
+        (True, False, 8, 9, "Wᵀ", "bfloat16_gemm"),
+        (True, False, 2, 127, "W", "bfloat16_gemm"),
+        (True, False, 2, 128, "W", "tiled_matmul"),
+        (True, False, 8, 40, "float32", "tiled_matmul"),
+        (False, False, 8, 1, "W", "gemv"),
+        (False, False, 8, 40, "W", "tiled_matmul"),
+        (True, True, 8, 1, "W", "bfloat16_gemv"),
+        (True, True, 8, 40, "W", "torch_gemm"),
+        (True, True, 8, 40, "NumPy", "tiled_matmul"),
+    ],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's thread pool used")
+def test_the_rule_that_chooses_a_kernel(monkeypatch, dot, amx, n, batch, kind, expected):
+    launched = []
+    monkeypatch.setattr(processor, "HAS_BFLOAT16_DOT", dot)
+    monkeypatch.setattr(processor, "HAS_AMX", amx)
+    monkeypatch.setattr(bfloat16_gemm, "gemm_routine", lambda *_: 0)
+    for module in batch_tiles, bfloat16_gemm, bfloat16_gemv, gemv, tiled_matmul, torch_gemm:
+        monkeypatch.setattr(module, "parallel_for", lambda *_, name=module.__name__: launched.append(name))
+    p = packed_on(CPU, *sparse((32, 32), n, 16, BF16), n, 16)
+    x = torch.ones(batch, 32, dtype=torch.float32 if kind == "float32" else torch.bfloat16)
+    nm.nm_matmul(np.ones(x.shape, BF16) if kind == "NumPy" else x, p.T if kind == "Wᵀ" else p)
+    assert launched[-1] == f"nmsparse._cpu.packed.{expected}"
+
+
+@posix
+@pytest.mark.parametrize(
+    ("shape", "n", "m"), [((150, 4301), 8, 16), ((2200, 135), 2, 4), ((301, 2100), 3, 7), ((1, 1), 1, 1)]
+)
+def test_bfloat16_across_the_edges_of_blocks(route, guarded_scratch, shape, n, m):
+    w, mask = sparse(shape, n, m, BF16, full=0.9999)
+    p = packed_on(CPU, w, mask, n, m, view=guarded)
+    for batch, batch_last in (1, False), (6, True), (9, False), (35, True), (270, False):
+        check_products(CPU, w, mask, p, batch, batch_last=batch_last, view=guarded)
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_bfloat16_with_any_strides(route, view):
+    w, mask = sparse((70, 130), 8, 16, BF16)
+    for batch in 1, FEW, 17:
+        check_products(CPU, w, mask, packed_on(CPU, w, mask, 8, 16, view=view), batch, view=view)
+
+
+@pytest.mark.parametrize("batch", [2, 5, 20])
+def test_a_bfloat16_nan_stays_in_its_vector_or_its_output(route, batch):
+    w, mask = sparse((67, 131), 8, 16, BF16, full=1)
+    row, column = np.argwhere(mask)[-1]
+    w[row, column] = np.nan
+    p = packed_on(CPU, w, mask, 8, 16)
+    for matrix, output in (p, row), (p.T, column):
+        x = whole_numbers((batch, matrix.shape[1]), BF16)
+        x[1, 0] = np.nan
+        clean = np.delete(nm.nm_matmul(x, matrix), 1, axis=0)
+        assert (np.isnan(clean) == (np.arange(matrix.shape[0]) == output)).all()
+
+
 @posix
 @pytest.mark.parametrize("at_end", [False, True])
-def test_arrays_that_touch_the_edge_of_their_memory(guarded_scratch, at_end):
+def test_arrays_that_touch_the_edge_of_their_memory(route, guarded_scratch, at_end):
     def view(array):
         return guarded(array, at_end)
 
@@ -51,8 +134,10 @@ def test_arrays_that_touch_the_edge_of_their_memory(guarded_scratch, at_end):
 
 
 @posix
-@pytest.mark.parametrize("seed", range(8))
-def test_no_bitmap_takes_a_kernel_out_of_bounds(guarded_scratch, seed):
+@pytest.mark.parametrize(
+    ("route", "seed"), [*product(["own"], range(8)), *product(["widened", "amx"], [0, 4])], indirect=["route"]
+)
+def test_no_bitmap_takes_a_kernel_out_of_bounds(route, guarded_scratch, seed):
     rng = np.random.default_rng(seed)
     for _ in range(40):
         m = int(rng.choice([4, 16, 64, rng.integers(1, 65)]))
@@ -85,13 +170,13 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(guarded_scratch, seed):
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("budget", [1, 1 << 20])
 def test_a_batch_in_several_chunks(monkeypatch, dtype, budget):
-    monkeypatch.setattr(tiling, "_CHUNK_BYTES", budget)
+    monkeypatch.setattr(batch_tiles, "_CHUNK_BYTES", budget)
     w, mask = sparse((40, 200), 2, 4, dtype)
-    assert len(tiling.chunks_of(2500, 200, 4)) > 1
+    assert len(batch_tiles.chunks_of(2500, 200, 4)) > 1
     check_products(CPU, w, mask, packed_on(CPU, w, mask, 2, 4), 2500)
 
 
-def test_offsets_beyond_32_bits(tmp_path):
+def test_offsets_beyond_32_bits(route, tmp_path):
     names = (tmp_path / str(number) for number in range(100))
 
     def spread(array):
@@ -130,10 +215,11 @@ def results():
     rng = np.random.default_rng(0)
     _, mask = sparse((528, 1040), 8, 16)
     p = nm.pack(mask * rng.standard_normal(mask.shape, F32), 8, 16)
-    found = [p.values, p.to_dense()]
+    found, half = [p.values, p.to_dense()], nm.NMMatrix(p.values.astype(BF16), p.bitmap, p.shape, 8, 16)
     for batch in 1, 6, 40, MANY:
         y = nm.nm_matmul(x := rng.standard_normal((batch, 1040), F32), p)
         found += y, *nm.nm_matmul_grad(x, p, y)
+        found += nm.nm_matmul(x.astype(BF16), half), nm.nm_matmul(y.astype(BF16), half.T)
     return [array.tobytes() for array in found]
 
 

@@ -18,4 +18,4 @@ from .dtypes import (
 )
 from .layouts import Layout, Routine, on_views, take_apart, view_at
 from .overlap import check_writable
-from .pytorch import from_host
+from .pytorch import from_host, multiply_by_torch

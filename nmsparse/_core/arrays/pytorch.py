@@ -69,6 +69,11 @@ def from_host(array: np.ndarray) -> Array:
     return torch.from_numpy(array)
 
 
+def multiply_by_torch(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    """``np.matmul`` by PyTorch's GEMM."""
+    sys.modules["torch"].mm(from_host(left), from_host(right), out=from_host(out))
+
+
 def empty_bfloat16_on_host(layout: Layout) -> Array | None:
     """A tensor with this contiguous layout, which spares the views of :func:`from_host`; or None.
 

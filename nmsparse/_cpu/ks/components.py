@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..runtime.gemm import PANEL_LINES, count_steps
 from ..runtime.processor import LINE_BYTES
-from .gemm import PANEL_LINES, count_steps
 
 Patterns = tuple[tuple[int, ...], ...]
 

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from numba import uint8
 
+from ..runtime.gemm import PANEL_BYTES, PANEL_LINES, panels_for
 from ..runtime.jit import helper, inline, noinline
 from ..runtime.networks import columns_of
+from ..runtime.prefetching import next_prefetch
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import call_routine
 from ..runtime.simd import (
@@ -24,8 +26,6 @@ from ..runtime.simd import (
     store,
 )
 from ..runtime.tiles import line_length
-from .gemm import PANEL_BYTES, PANEL_LINES, panels_for
-from .prefetching import next_prefetch
 
 NARROW_BLOCK = 6
 """Up to this c, a block's row would leave most of a line empty, so its gradient is summed along the batch."""

@@ -11,11 +11,11 @@ from numba import int64, uint8
 
 from ..runtime.jit import helper, inline
 from ..runtime.parallel import parallel_kernel
+from ..runtime.prefetching import QUEUE_FIELDS, enqueue, reset_queue
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import call_routine, read_record
 from ..runtime.simd import load, local, pointer, store
 from .chunks import Chunks, locate
-from .prefetching import QUEUE_FIELDS, enqueue, reset_queue
 
 ARRAYS = 3
 """A step numbers its matrices: x, then y or dy, then dx, and from here on those in scratch memory."""

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._core.arrays import Layout
+from ..runtime.gemm import PANEL_LINES, PANEL_ROWS, count_steps, gemm_routine, panels_for
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import address, as_row
 from ..runtime.threads import aligned_empty
 from . import components
 from .chunks import run_chunks
 from .components import Patterns
-from .gemm import PANEL_LINES, PANEL_ROWS, count_steps, gemm_routine, panels_for
 from .in_place import ARRAYS, NOTHING, Rows, Schedule, Step, run_steps
 from .ks_operands import SMALL_BATCH, patterns_of
 

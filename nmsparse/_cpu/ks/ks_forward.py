@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ..._core.arrays import Layout, Routine, accumulator, on_views
+from ..runtime.gemm import gemm_routine
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import KEPT_PLANS, address, view
 from ..runtime.threads import scratch
 from . import components, in_place_plans, ks_operands, tiled
 from .chunks import for_product, run_chunks
-from .gemm import gemm_routine
 
 # Up to this batch, most of a tile would be padding.
 MAX_GEMV_VECTORS = 4

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from ..._core.arrays import Layout, Routine, accumulator
+from ..runtime.gemm import gemm_routine
 from ..runtime.processor import LINE_BYTES
 from ..runtime.records import KEPT_PLANS, address, view
 from ..runtime.threads import aligned_zeros, thread_count
 from . import components, in_place_plans, ks_operands, tiled
 from .chunks import run_chunks
 from .factors import NARROW_BLOCK
-from .gemm import gemm_routine
 from .ks_forward import multiply, plan_ks_matmul
 
 # dw is summed over at most this many chunks of the batch, which are then added in order.

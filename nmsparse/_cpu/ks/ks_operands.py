@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._core.arrays import Layout, accumulator
+from ..runtime.gemm import PANEL_BYTES
 from ..runtime.processor import LINE_BYTES
 from .components import Patterns, Tiling
-from .gemm import PANEL_BYTES
 
 # Up to this batch, weights are read where they lie; above it, a reordered copy made for the call pays.
 SMALL_BATCH = 32

@@ -12,16 +12,16 @@ from numba import int64, uint32
 
 from ..._core.arrays import Layout
 from ..runtime.floats import format_of
+from ..runtime.gemm import PANEL_ROWS
 from ..runtime.jit import helper, inline, kernel
 from ..runtime.parallel import parallel_kernel
+from ..runtime.prefetching import QUEUE_FIELDS, enqueue, reset_queue
 from ..runtime.records import as_row, read_record
 from ..runtime.simd import itemsize, local, pointer
 from ..runtime.tiles import Vectors, line_length, load_tile, store_tile
 from .chunks import Chunks, locate
 from .components import SLOT_OVERHANG, Tiling
 from .factors import Factor, GemmHandle, Tile, add_weight_gradient, apply_factor, apply_to_vector
-from .gemm import PANEL_ROWS
-from .prefetching import QUEUE_FIELDS, enqueue, reset_queue
 
 _TILING_FIELDS, _VECTOR_FIELDS = len(Tiling._fields), len(Vectors._fields)
 # The batches of vectors: the input, then the product or its gradient, then the input's gradient.

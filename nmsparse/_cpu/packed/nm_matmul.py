@@ -1,185 +1,66 @@
-"""The product with a batch. An item is a range of outputs for a few tiles, which share each block of W."""
+"""The one rule that chooses a packed product's kernel, from the processor's features and the shapes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-from numba import int64
-
-from ..._core.arrays import Layout, Routine, accumulator
+from ..._core.arrays import BFLOAT16, Layout, Routine, accumulator, serving_torch
 from ..._core.packed_operand import Packed
-from ..runtime.jit import inline
-from ..runtime.parallel import parallel_for, parallel_kernel
-from ..runtime.processor import REGISTER_BYTES
-from ..runtime.records import address, read_record
-from ..runtime.simd import clear, pointer
-from ..runtime.threads import thread_count
-from ..runtime.tiles import staging_pitch, store_tile
-from .batch_tiles import (
-    TILE_BYTES,
-    TILES,
-    chunks_of,
-    cut_masks,
-    panel_depth,
-    panel_of,
-    part_of,
-    plan_tiles,
-    shortened,
-    tile_count,
-    tile_length,
-    tile_width,
-    tiles_of,
-)
-from .description import describe, open_description
-from .gemv import VECTORS, plan_gemv
-from .micro_kernels import (
-    DENSE_OUTPUTS,
-    Block,
-    WeightPanel,
-    add_product,
-    fill_block,
-    narrowest_skipping_tile,
-    transpose_masks,
-)
-from .registers import lanes_of, with_constant_format
-from .rows import span_of, words_for
-from .sizes import lay_out, pitch_for, round_up, share_of, whole_groups
+from ..runtime import processor
+from ..runtime.parallel import shares_torch_threads
+from . import gemv
+from .batch_tiles import chunks_of, shortened
+from .bfloat16_gemm import plan_bfloat16_gemm
+from .bfloat16_gemv import plan_bfloat16_gemv
+from .tiled_matmul import plan_tiled
+from .torch_gemm import plan_torch_gemm
 
-MAX_GEMV_VECTORS = 4 * VECTORS
-"""Up to so many vectors, expanding the weights in registers is faster than making tiles and blocks."""
+Planner = Callable[[Layout, Packed, Layout, bool], Routine]
 
-# A block's outputs and inputs. Under a narrow tile, expanding W is most of the work, and likes long rows.
-_BLOCK, _NARROW_BLOCK, _NARROW_TRANSPOSED_BLOCK = (256, 192), (128, 384), (512, 64)
-# Half of a first-level cache, which another thread may share; more where an output would have few terms.
-_PANEL_BYTES, _SPARSE_PANEL_BYTES = 16 << 10, 24 << 10
-
-
-class BlockPlan(NamedTuple):
-    """A block has ``outputs`` × ``inputs`` entries, and a panel ``depth`` inputs.
-
-    A tile of at least ``skips_from`` registers gets the sparse micro-kernel. The rest is for scratch.
-    """
-
-    transposed: int
-    outputs: int
-    inputs: int
-    depth: int
-    skips_from: int
-    tiles: int
-    padded_outputs: int
-    block_pitch: int
-    words_pitch: int
-    sums_at: int
-    block_at: int
-    words_at: int
-    masks_at: int
-    staging_at: int
+# Up to so many vectors, expanding the weights in registers is faster than making panels of them.
+_MAX_GEMV, _MAX_BFLOAT16_GEMV = 4 * gemv.VECTORS, 8
+# Skipping zeros in float32 beats a dense bfloat16 GEMM only at this density or less, and for whole tiles.
+_SKIPPING_DENSITY, _SKIPPING_BATCH = 0.2, 128
 
 
 def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
-    """y = x·Wᵀ, or x·W. Each output is one thread's sum, so the cut into items changes no bit."""
-    if x.shape[0] <= MAX_GEMV_VECTORS:
-        return plan_gemv(x, packed, y, transposed)
-    parts = chunks_of(x.shape[0], x.shape[1], accumulator(x.dtype).itemsize)
+    """y = x·Wᵀ, or x·W."""
+    own = _in_chunks(choose_planner(x, packed, transposed), x, packed, y, transposed)
+    if not _suits_amx(x, y):
+        return own
+    on_amx = _in_chunks(plan_torch_gemm, x, packed, y, transposed)
+    return lambda *addresses: (on_amx if serving_torch() and shares_torch_threads() else own)(*addresses)
+
+
+def choose_planner(x: Layout, packed: Packed, transposed: bool) -> Planner:
+    """The fastest of our own kernels."""
+    batch, (n, m, _) = x.shape[0], packed.scheme
+    if x.dtype == BFLOAT16 and processor.HAS_BFLOAT16_DOT:
+        if batch <= _MAX_BFLOAT16_GEMV:
+            return gemv.plan_gemv if transposed else plan_bfloat16_gemv
+        # No processor with AMX has timed our GEMM, so those keep to float32.
+        if not processor.HAS_AMX and (n > _SKIPPING_DENSITY * m or batch < _SKIPPING_BATCH):
+            return plan_bfloat16_gemm
+    return gemv.plan_gemv if batch <= _MAX_GEMV else plan_tiled
+
+
+def _suits_amx(x: Layout, y: Layout) -> bool:
+    """PyTorch takes only aligned entries, at strides that are not negative."""
+    offsets = *x.strides, *y.strides, x.misalignment, y.misalignment
+    plain = all(offset >= 0 and offset % 2 == 0 for offset in offsets)
+    has_units = processor.HAS_AMX and processor.HAS_BFLOAT16_DOT
+    return has_units and x.dtype == BFLOAT16 and x.shape[0] > _MAX_BFLOAT16_GEMV and plain
+
+
+def _in_chunks(planner: Planner, x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
+    """Take a long batch in chunks, so that a kernel's copy of x stays small."""
+    chunks = chunks_of(*x.shape, accumulator(x.dtype).itemsize)
     routines = {
-        batch: _plan_chunk(shortened(x, batch), packed, shortened(y, batch), transposed)
-        for batch in set(map(len, parts))
+        batch: planner(shortened(x, batch), packed, shortened(y, batch), transposed)
+        for batch in set(map(len, chunks))
     }
 
     def multiply(x_at: int, values: int, bitmap: int, y_at: int) -> None:
-        for part in parts:
-            x_from, y_from = x_at + part.start * x.strides[0], y_at + part.start * y.strides[0]
-            routines[len(part)](x_from, values, bitmap, y_from)
+        for chunk in chunks:
+            x_from, y_from = x_at + chunk.start * x.strides[0], y_at + chunk.start * y.strides[0]
+            routines[len(chunk)](x_from, values, bitmap, y_from)
 
-    return multiply
-
-
-def _plan_chunk(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
-    real, (batch, outputs), block = accumulator(x.dtype), y.shape, _BLOCK
-    if 2 * batch <= tile_length(real.itemsize):
-        block = _NARROW_TRANSPOSED_BLOCK if transposed else _NARROW_BLOCK
-    plan, memory = _cut_up(block, outputs, packed.scheme.n, packed.scheme.m, real.itemsize, transposed)
-    description, cut = describe(x, y, packed, plan), plan_tiles(x)
-    items = -(-outputs // plan.outputs) * -(-batch // (plan.tiles * tile_length(real.itemsize)))
-    cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
-
-    def multiply(x_at: int, *others: int) -> None:
-        tiles, _kept = cut(x_at)
-        parallel_for(_multiply_tiles, (address(description), tiles, *others, real), items, cycles, memory)
-
-    return multiply
-
-
-def _cut_up(
-    block: tuple[int, int], all_outputs: int, n: int, m: int, itemsize: int, transposed: bool
-) -> tuple[BlockPlan, int]:
-    """The plan, and the scratch memory that it needs."""
-    outputs = whole_groups(share_of(all_outputs, thread_count(), 64, block[0]), m)
-    inputs = whole_groups(block[1], m)
-    depth = panel_depth(m, _PANEL_BYTES if 2 * n >= m else _SPARSE_PANEL_BYTES)
-    padded = round_up(outputs + DENSE_OUTPUTS, 16)
-    height, width = (inputs, outputs) if transposed else (padded, inputs)
-    offsets, memory = lay_out(
-        TILES * padded * TILE_BYTES,
-        height * pitch_for(width) * itemsize,
-        height * words_for(width) * 8,
-        -(-inputs // depth) * padded * 8,
-        max(width * itemsize + REGISTER_BYTES, 8 * staging_pitch.py_func(outputs) * itemsize),
-    )
-    cuts = outputs, inputs, depth, narrowest_skipping_tile(n, m), TILES
-    return BlockPlan(transposed, *cuts, padded, pitch_for(width), words_for(width), *offsets), memory
-
-
-@inline
-def _sums_of(memory: int, plan: BlockPlan, tile: int, real: Any) -> Any:
-    return pointer(memory + plan.sums_at + tile % plan.tiles * plan.padded_outputs * TILE_BYTES, real)
-
-
-@inline
-def _weight_panel(
-    memory: int, plan: BlockPlan, outputs: int, inputs: int, first: int, transposed: bool, real: Any
-) -> WeightPanel:
-    """The weights for the panel from the block's ``first`` input."""
-    output_stride, input_stride = (1, plan.block_pitch) if transposed else (plan.block_pitch, 1)
-    weights = pointer(memory + plan.block_at, real) + first * input_stride
-    masks = pointer(memory + plan.masks_at, int64) + first // plan.depth * plan.padded_outputs
-    return WeightPanel(outputs, min(plan.depth, inputs - first), weights, output_stride, input_stride, masks)
-
-
-@parallel_kernel
-def _multiply_tiles(
-    item: int, memory: int, description: int, tiles: int, values: int, bitmap: int, y_at: int, real: Any
-) -> None:
-    vectors, w, y, rest = open_description(description, 0, values, bitmap, y_at)
-    x, plan = tiles_of(vectors, tiles), read_record(BlockPlan, rest, 0)
-    transposed = plan.transposed != 0
-    words, staging = pointer(memory + plan.words_at, int64), memory + plan.staging_at
-    block = Block(pointer(memory + plan.block_at, real), plan.block_pitch, words, plan.words_pitch, staging)
-    ranges, all_inputs = -(-y.features // plan.outputs), w.rows if transposed else w.columns
-    first_tile, first_output = item // ranges * plan.tiles, item % ranges * plan.outputs
-    last_tile = min(first_tile + plan.tiles, tile_count(x, real)) - 1
-    outputs = min(plan.outputs, y.features - first_output)
-    for tile in range(first_tile, last_tile + 1):
-        clear(_sums_of(memory, plan, tile, real), (outputs + DENSE_OUTPUTS) * tile_width(x, tile, real))
-
-    for first in range(0, all_inputs, plan.inputs):
-        inputs = min(plan.inputs, all_inputs - first)
-        top, height = (first, inputs) if transposed else (first_output, outputs)
-        span = span_of(w, first_output, outputs) if transposed else span_of(w, first, inputs)
-        with_constant_format(fill_block, (block, w, top, height, span), w.format, real)
-        for tile in range(first_tile, last_tile + 1):
-            sums, width = _sums_of(memory, plan, tile, real), tile_width(x, tile, real)
-            skips = width >= plan.skips_from * lanes_of(real)
-            for k in range(0, inputs, plan.depth):
-                w_panel = _weight_panel(memory, plan, outputs, inputs, k, transposed, real)
-                # Only the last tile can be narrower, so if any tile skips, the first does.
-                if skips and tile == first_tile and transposed:
-                    transpose_masks(w_panel.masks, words, plan.words_pitch, outputs, k, w_panel.depth)
-                elif skips and tile == first_tile:
-                    cut_masks(w_panel.masks, words, plan.words_pitch, outputs, k, w_panel.depth)
-                following = tile, first + k + w_panel.depth
-                if k + w_panel.depth == inputs:
-                    following = (tile + 1, first) if tile < last_tile else (first_tile, first + inputs)
-                add_product(sums, w_panel, panel_of(x, tile, first + k, *following, real), width, skips, real)
-
-    for tile in range(first_tile, last_tile + 1):
-        part, sums = part_of(y, tile, first_output, outputs, real), _sums_of(memory, plan, tile, real)
-        store_tile(part, sums, tile_width(x, tile, real), pointer(staging, real), real)
+    return multiply if len(chunks) > 1 else routines[x.shape[0]]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import float32, int64, types, uint8, uint16
+from numba import float32, int64, types, uint8, uint16, uint32
 from numba.core import cgutils
 
 from ..runtime.floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, from_bfloat16, from_float16
@@ -21,11 +21,15 @@ from ..runtime.simd import (
     emit_store,
     load,
     pointer,
+    prefetch,
     primitive,
     shuffle,
+    store,
     view,
 )
+from .rows import Span, Stored, open_row, prefetch_bits
 
+_ROWS_AHEAD = 8
 MOST_LANES = REGISTER_BYTES // 4
 STEP = 4
 """The registers that one call of :func:`expand` fills."""
@@ -167,6 +171,24 @@ def _expand_register(at: int, words: Any, index: int, format: int, real: Any) ->
     return weights, at + count_bits(bits) * (2 if format < FLOAT32 else REGISTER_BYTES // lanes_of(real))
 
 
+@inline
+def expand_pairs(address: int, words: Any, index: int, ahead: int) -> Any:
+    """Like :func:`expand`, for 32 weights that stay 16 bits wide. It prefetches so many bytes ``ahead``."""
+    bits = int64(pointer(words, uint32)[index])
+    prefetch(pointer(address + ahead, uint8))
+    return _spread(load(pointer(address, uint16), 32), bits), address + 2 * count_bits(bits)
+
+
+@inline
+def expand_row(target: Any, words: Any, staging: int, w: Stored, row: int, span: Span) -> None:
+    """Write a span of a row of 16-bit weights, with zeros up to a whole word of bits."""
+    prefetch_bits(w, row + _ROWS_AHEAD, span)
+    at = open_row(words, staging, w, row, span)
+    for index in range((span.width + 63) >> 6 << 1):
+        weights, at = expand_pairs(at, words, index, _ROWS_AHEAD * w.row_stride)
+        store(target + 32 * index, weights)
+
+
 def _origins(lanes: int, parts: int) -> np.ndarray:
     """For each value of ``lanes`` bits: where each of a lane's parts comes from, or -1 for a clear bit."""
     kept = (np.arange(1 << lanes)[:, None, None] >> np.arange(lanes)[:, None]) & 1
@@ -192,6 +214,8 @@ def _spread(vector: Any, bits: Any) -> Any:
         mask = builder.bitcast(
             builder.trunc(kept, ir.IntType(vector.lanes)), ir.VectorType(ir.IntType(1), vector.lanes)
         )
+        # AMD's cores wait for the old value of the target. After a load of its own, that is the source.
+        value = builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], False)
         return emit_call(builder, "x86.avx512.mask.expand", value.type, value, value.type(None), mask)
 
     def emit_permutation(context: Any, builder: Any, value: Any, kept: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import float32, int32, types, uint16, uint32
+from numba.core import cgutils
 
 from ..._core.arrays.dtypes import FLOATS
 from .jit import inline
@@ -90,3 +91,26 @@ def to_bfloat16(values: Any) -> Any:
     wide = view(values, uint32)
     rounded = wide + 0x7FFF + ((wide >> 16) & 1)
     return convert(where(values == values, rounded, wide | 0x400000) >> 16, uint16)
+
+
+class _BFloat16(ir.Type):
+    """LLVM's type, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat16(), 32)
+
+
+def emit_bfloat16_dot(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    """Emit ``vdpbf16ps``: add two products to each of 16 float32 sums. Subnormal numbers count as zero."""
+    signature = ir.FunctionType(total.type, [total.type, _PAIRS, _PAIRS])
+    dot = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
+    return builder.call(dot, [total, builder.bitcast(left, _PAIRS), builder.bitcast(right, _PAIRS)])
+
+
+@primitive
+def add_pair_products(left: Any, right: Any, total: Any) -> Any:
+    """:func:`emit_bfloat16_dot` for kernels."""
+    return total, lambda context, builder, *values: emit_bfloat16_dot(builder, *values)

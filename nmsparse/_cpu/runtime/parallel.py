@@ -55,6 +55,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_find_openmp.cache_clear)
 
 
+def shares_torch_threads() -> bool:
+    """Whether PyTorch's threads can run in this process, and can run our kernels too."""
+    return "torch" in sys.modules and _find_openmp() is not None
+
+
 def parallel_for(
     launch: Any,
     operands: tuple[Any, ...],

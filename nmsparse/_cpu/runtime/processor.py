@@ -14,6 +14,8 @@ if config.CPU_FEATURES is None:
 HAS_AVX2 = "+avx2" in _features
 HAS_AVX512 = "+avx512f" in _features
 HAS_BFLOAT16_DOT = {"+avx512bf16", "+avx512vbmi2"} <= _features
+"""Whether it has ``vdpbf16ps``, and ``vpexpandw`` to feed that."""
+
 HAS_AMX = "+amx-bf16" in _features
 CONVERTS_FLOAT16 = "+f16c" in _features or binding.get_process_triple().startswith(("aarch64", "arm64"))
 

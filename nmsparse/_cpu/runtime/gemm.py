@@ -1,8 +1,10 @@
-"""The small dense product to which every Kronecker-sparse kernel comes down, and its micro-kernel.
+"""The small dense product that Kronecker-sparse and packed kernels share, and its micro-kernel.
 
 Its unit is a cache line of values: ``target[row, line] = Σ_k left[row, k] · right[k, line]``. An entry of
 ``left`` is a *group* of adjacent values, repeated along the line. With groups of one value this is an
 ordinary matrix product. A larger group does that many products at once, whose values lie interleaved.
+
+In bfloat16 a value is a pair, for two consecutive k, and the target is float32.
 
 It is compiled once for each dtype and group, and kernels call it by its address.
 """
@@ -16,10 +18,12 @@ from llvmlite import ir
 from numba import int64, types, uint32
 from numba.core import cgutils
 
-from ..runtime.jit import address_of_routine, inline, noinline
-from ..runtime.processor import HAS_AVX512, LINE_BYTES
-from ..runtime.records import read_record
-from ..runtime.simd import (
+from .floats import emit_bfloat16_dot
+from .jit import address_of_routine, inline, noinline
+from .prefetching import next_prefetch
+from .processor import HAS_AVX512, LINE_BYTES
+from .records import read_record
+from .simd import (
     I64,
     Static,
     emit_call,
@@ -31,7 +35,6 @@ from ..runtime.simd import (
     primitive,
     shuffle,
 )
-from .prefetching import next_prefetch
 
 # The micro-kernel's sums fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
 PANEL_ROWS, PANEL_LINES = 6, 4 if HAS_AVX512 else 1
@@ -137,8 +140,10 @@ def _along_rows(fields: Any, extent: Any, targets: Any, bits: Any, group: Any) -
 @primitive
 def _micro_kernel(p: Any, shape: Any, starts: Any, ahead: Any, pointers: Any, bits: Any, group: Any) -> Any:
     """One panel of the target, by the variant that keeps exactly its rows and lines in registers."""
-    value = ir.FloatType() if bits.literal_value == 32 else ir.DoubleType()
-    line = ir.VectorType(value, 8 * LINE_BYTES // bits.literal_value)
+    line = (
+        ir.VectorType(ir.DoubleType(), 8) if bits.literal_value == 64 else ir.VectorType(ir.FloatType(), 16)
+    )
+    add_product = emit_bfloat16_dot if bits.literal_value == 16 else _emit_multiply_add
 
     def emit(context: Any, builder: Any, *values: Any) -> None:
         fields, (rows, lines), (left, right, target), upcoming, (left_step, targets) = (
@@ -152,12 +157,16 @@ def _micro_kernel(p: Any, shape: Any, starts: Any, ahead: Any, pointers: Any, bi
                 builder.position_at_end(builder.append_basic_block("variant"))
                 variants.add_case(I64(row_count * PANEL_LINES + line_count), builder.block)
                 variant = panel._replace(rows=row_count, lines=line_count)
-                sums = _emit_sums(builder, variant, line, group.literal_value, *upcoming)
+                sums = _emit_sums(builder, variant, line, group.literal_value, add_product, *upcoming)
                 _emit_results(builder, variant, targets, sums)
                 builder.branch(done)
         builder.position_at_end(done)
 
     return types.none, emit
+
+
+def _emit_multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return emit_call(builder, "fmuladd", total.type, left, right, total)
 
 
 def _spaced(builder: Any, start: Any, stride: Any, count: int) -> list[Any]:
@@ -170,7 +179,9 @@ def _emit_values(builder: Any, start: Any, offset: Any, value: Any, lanes: int) 
     return emit_load(builder, builder.bitcast(at, value.as_pointer()), lanes)
 
 
-def _emit_sums(builder: Any, p: Any, line: Any, group: int, upcoming: Any, pace: Any) -> list[Any]:
+def _emit_sums(
+    builder: Any, p: Any, line: Any, group: int, add_product: Any, upcoming: Any, pace: Any
+) -> list[Any]:
     """Emit the loop over the depth, which is at least 1.
 
     ``p.left_step`` is a pointer, which each step reads again. If LLVM knew the stride to be constant, it
@@ -192,7 +203,7 @@ def _emit_sums(builder: Any, p: Any, line: Any, group: int, upcoming: Any, pace:
         entry = _emit_values(builder, at, offset, line.element, group)
         entry = shuffle(builder, entry, entry, [lane % group for lane in range(line.count)])
         terms = zip(lines, row, strict=True)
-        sums.append([emit_call(builder, "fmuladd", line, entry, *pair) for pair in terms])
+        sums.append([add_product(builder, entry, *pair) for pair in terms])
 
     counters = builder.add(k, I64(1)), builder.add(offset, builder.load_atomic(p.left_step, "monotonic", 8))
     for phi, later in zip(chain((k, offset), *running), chain(counters, *sums), strict=True):

@@ -5,8 +5,8 @@ The micro-kernel prefetches one address in each of its steps. A burst of more th
 
 from typing import Any
 
-from ..runtime.jit import helper, inline
-from ..runtime.processor import LINE_BYTES
+from .jit import helper, inline
+from .processor import LINE_BYTES
 
 # A queue is a row of integers: a header, and up to three regions, each of equally spaced runs of bytes.
 _TOP, _PACE, _DONE, _IDLE = range(4)
