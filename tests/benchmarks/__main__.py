@@ -24,6 +24,8 @@ SUITES = {
     "first-run": masks.run_first,
     "kronecker": kronecker.run_cpu,
     "kronecker-bfloat16": kronecker.run_bfloat16,
+    "kronecker-batch-last": kronecker.run_batch_last,
+    "monarch": kronecker.run_monarch,
     "packed": packed.run,
     "packed-bfloat16": partial(packed.run_batches, dtype=torch.bfloat16),
     "packed-float32": partial(packed.run_batches, dtype=torch.float32),

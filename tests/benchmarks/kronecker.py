@@ -189,10 +189,17 @@ def run_bfloat16(bench):
 
 
 def run_cpu(bench):
-    batch = 40 if bench.tiny else CPU_BATCH
     compare_patterns(bench, "forward", time_forward, torch.float32, mean=4.5, least=1)
     compare_patterns(bench, "training", time_training, torch.float32, mean=3.5, least=1)
+
+
+def run_batch_last(bench):
     compare_patterns(bench, "batch-last", time_batch_last, torch.float32, mean=1.5, least=0.95)
+
+
+def run_monarch(bench):
+    batch = 40 if bench.tiny else CPU_BATCH
+    time_monarch(bench, batch, torch.bfloat16, training=True)
     time_monarch(bench, batch, torch.float32, training=False)
     bench.target(
         "Monarch training: dense / ours", time_monarch(bench, batch, torch.float32, training=True), at_least=5

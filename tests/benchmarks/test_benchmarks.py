@@ -14,7 +14,17 @@ def test_the_paper_grid_has_627_patterns():
 
 
 @pytest.mark.parametrize(
-    "suite", ["masks", "kronecker", "packed", "gpu-masks", "gpu-kronecker", "gpu-sample"]
+    "suite",
+    [
+        "masks",
+        "kronecker",
+        "kronecker-batch-last",
+        "monarch",
+        "packed",
+        "gpu-masks",
+        "gpu-kronecker",
+        "gpu-sample",
+    ],
 )
 def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
     if suite == "kronecker":

@@ -3,7 +3,7 @@
 import numpy as np
 
 import nmsparse as nm
-from tests.kronecker.ks_cases import F32, F64, Case, case, expected
+from tests.kronecker.ks_cases import BF16, F16, F32, F64, Case, case, expected
 
 IN_PLACE = [
     case((3, 48, 32, 1), F32, 101),  # blocks joined into one product
@@ -16,6 +16,12 @@ IN_PLACE = [
     case((6, 128, 128, 4), F32, 35),  # components
     case((1, 400, 352, 2), F32, 50),  # weights beyond the cache
     case((2, 9, 5, 16), F64, 41),
+    case((3, 48, 32, 1), BF16, 37),  # pairs, read where they lie
+    case((4, 40, 24, 2), BF16, 57),  # paired up within a line
+    case((2, 7, 66, 48), BF16, 50),  # and across lines
+    case((5, 3, 3, 16), BF16, 56),  # widened
+    case((1, 6, 10, 8), F16, 33),
+    Case(((1, 16, 16, 16), (16, 16, 16, 1)), BF16, 70),
     Case(((1, 16, 16, 16), (16, 16, 16, 1)), F32, 70),
     Case(((2, 3, 2, 32), (4, 2, 4, 16), (8, 8, 4, 4), (8, 16, 32, 1)), F32, 43),
 ]
@@ -35,4 +41,4 @@ def check(case, place=lambda array: array):
     chain.apply(place(x), batch_last=case.batch_last, out=out)
     found_dx, found_dws = chain.grad(place(x), place(dy), batch_last=case.batch_last)
     for found, wanted in zip([out, found_dx, *found_dws], [y, dx, *dws], strict=True):
-        np.testing.assert_array_equal(found, wanted)
+        np.testing.assert_array_equal(found, wanted.astype(x.dtype))

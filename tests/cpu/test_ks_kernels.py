@@ -34,7 +34,7 @@ def test_arrays_and_scratch_that_touch_the_edge_of_their_memory(monkeypatch, cas
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-@pytest.mark.parametrize("case", [IN_PLACE[3], IN_PLACE[6], *BY_TILES[1:3]], ids=str)
+@pytest.mark.parametrize("case", [IN_PLACE[3], IN_PLACE[6], IN_PLACE[11], *BY_TILES[1:3]], ids=str)
 def test_any_strides(case, view):
     check(case, view)
 

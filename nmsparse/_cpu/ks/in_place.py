@@ -35,10 +35,15 @@ class Schedule(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One component of an array's vectors."""
+    """One component of an array's vectors. Those of a half type go through a copy, by ``halves.py``."""
 
     pitch: int
     length: int
+    reader: int = 0
+    writer: int = 0
+    copy: int = 0  # its place in scratch memory
+    format: int = 0
+    d: int = 0
 
 
 class Step(NamedTuple):
@@ -133,8 +138,20 @@ def _take_step(
 @inline
 def _matrix(index: int, starts: Any, arrays: Any, memory: int, schedule: Schedule) -> tuple[int, int]:
     if 0 <= index < ARRAYS:
-        return starts[index], read_record(Rows, arrays, index).pitch
+        rows = read_record(Rows, arrays, index)
+        return (
+            (memory + rows.copy, schedule.pitch)
+            if rows.reader or rows.writer
+            else (starts[index], rows.pitch)
+        )
     return memory + (index - ARRAYS) * schedule.block * schedule.pitch, schedule.pitch
+
+
+@inline
+def _convert(routine: int, rows: Rows, start: int, count: int, memory: int, schedule: Schedule) -> None:
+    if routine:
+        places = start, rows.pitch, memory + rows.copy, schedule.pitch
+        call_routine(routine, (places, (count, rows.length >> 1, rows.format, rows.d)))
 
 
 @parallel_kernel
@@ -149,10 +166,12 @@ def run_steps(item: int, memory: int, chunks: Any, description: int, addresses: 
         upcoming = min(schedule.block, stop - first - count)
         reset_queue(ahead, description)
         for index in range(ARRAYS - 1, -1, -1):
-            pitch, length = read_record(Rows, arrays, index)
-            starts[index] = places[index] + first * pitch + component * length
+            rows = read_record(Rows, arrays, index)
+            starts[index] = places[index] + first * rows.pitch + component * rows.length
             if places[index]:
-                enqueue(ahead, starts[index] + count * pitch, length, pitch, upcoming, schedule.prefetches)
+                following = starts[index] + count * rows.pitch
+                enqueue(ahead, following, rows.length, rows.pitch, upcoming, schedule.prefetches)
+                _convert(rows.reader, rows, starts[index], count, memory, schedule)
         for index in range(schedule.steps):
             step = read_record(Step, arrays + ARRAYS * _ROWS_FIELDS, index)
             matrices = (
@@ -163,3 +182,7 @@ def run_steps(item: int, memory: int, chunks: Any, description: int, addresses: 
             weights = places[step.weights] if step.weights != NOTHING else 0
             sums = places[step.sums] + sums_offset if step.sums != NOTHING else 0
             _take_step(step, matrices, component, count, (weights, sums), memory + schedule.staging, ahead)
+        for index in range(ARRAYS):
+            if places[index]:
+                rows = read_record(Rows, arrays, index)
+                _convert(rows.writer, rows, starts[index], count, memory, schedule)

@@ -101,7 +101,7 @@ def _in_place(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
     chunks = for_product(x.shape[0], plan.block, plan.components, cycles)
 
     def product(x: int, y: int, *places: int) -> None:
-        copies = [in_place_plans.in_panels(view(w, at)) for w, at in zip(factors, places, strict=True)]
+        copies = plan.weights([*map(view, factors, places)])
         plan.launch(np.array([x, y, 0, *map(address, copies)], np.int64), chunks, cycles)
 
     return product
