@@ -209,9 +209,18 @@ def _emit_sums(
     for phi, later in zip(chain((k, offset), *running), chain(counters, *sums), strict=True):
         phi.add_incoming(phi.type(None), before)
         phi.add_incoming(later, loop)
-    builder.cbranch(builder.icmp_signed("!=", counters[0], p.depth), loop, after)
+    _keep_rolled(builder.cbranch(builder.icmp_signed("!=", counters[0], p.depth), loop, after))
     builder.position_at_end(after)
     return sums
+
+
+def _keep_rolled(branch: Any) -> None:
+    """For AMD's cores LLVM would unroll this branch's loop, and the sums would no longer fit in registers."""
+    module = branch.module
+    option = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, option  # A loop's node starts with itself.
+    branch.set_metadata("llvm.loop", loop)
 
 
 def _emit_results(builder: Any, p: Any, table: Any, sums: list[Any]) -> None:
