@@ -7,7 +7,7 @@ import sys
 import numba
 import pytest
 
-from nmsparse._core.arrays import FLOATS
+from nmsparse._core.arrays import BFLOAT16, FLOATS
 from nmsparse._cpu.runtime.numba_internals import cache
 from tests.test_layout import FILES, imports_in, part_of
 from tests.test_layout import PACKAGE as PACKAGE_FOLDER
@@ -74,7 +74,7 @@ def test_a_kernel_follows_the_shared_sources(run, tmp_path, monkeypatch):
 
 
 def test_kernels_can_take_nothing_from_a_source_that_the_cache_ignores():
-    """Numba compiles no plain function of Python, and our other imports are those and classes."""
+    """Numba compiles no plain function of Python, and our other imports are those, classes and dtypes."""
     for path in (path for path in FILES if part_of(path) == "_cpu" and path.parent.name != "_cpu"):
         for dotted in (dotted for dotted, _ in imports_in(path) if dotted.startswith("nmsparse.")):
             source = PACKAGE_FOLDER.parent.joinpath(*dotted.split("."))
@@ -82,7 +82,7 @@ def test_kernels_can_take_nothing_from_a_source_that_the_cache_ignores():
                 continue
             value = pkgutil.resolve_name(dotted)
             assert dotted.startswith("nmsparse._core."), (path.name, dotted)
-            assert callable(value) or value is FLOATS, (path.name, dotted)
+            assert callable(value) or value is FLOATS or value is BFLOAT16, (path.name, dotted)
 
 
 @pytest.mark.parametrize(

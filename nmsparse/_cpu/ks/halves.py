@@ -19,13 +19,13 @@ _LANES, _WORDS = 16, 32  # A line of float32, and of a half type.
 
 
 class Block(NamedTuple):
-    """``count`` vectors of ``length`` entries, in an array and in scratch memory. Pitches are in bytes."""
+    """``vectors`` vectors of ``length`` entries, in an array and in scratch memory. Pitches are in bytes."""
 
     array: int
     array_pitch: int
     scratch: int
     scratch_pitch: int
-    count: int
+    vectors: int
     length: int
     format: int
     d: int
@@ -40,8 +40,8 @@ def routine_of(function: Callable[..., None]) -> int:
 def widen(fields: Any) -> None:
     """Read the vectors as float32."""
     block = read_record(Block, fields, 0)
-    array = Vectors(block.array, block.format, 2, block.count, block.length, block.array_pitch, 2)
-    for v in range(block.count):
+    array = Vectors(block.array, block.format, 2, block.vectors, block.length, block.array_pitch, 2)
+    for v in range(block.vectors):
         target = pointer(block.scratch + v * block.scratch_pitch, float32)
         read_run(target, block.array + v * block.array_pitch, 2, block.length, array, float32)
 
@@ -49,7 +49,7 @@ def widen(fields: Any) -> None:
 def narrow(fields: Any) -> None:
     """Write the vectors, which are whole lines of float32."""
     block = read_record(Block, fields, 0)
-    for v in range(block.count):
+    for v in range(block.vectors):
         source = pointer(block.scratch + v * block.scratch_pitch, float32)
         target = pointer(block.array + v * block.array_pitch, uint16)
         for k in range(0, block.length, _LANES):
@@ -63,7 +63,7 @@ def pair_up(fields: Any) -> None:
     group, run = min(block.d, _LANES), max(block.d, _LANES)
     within = lane >> 1 & group - 1
     order = ((lane >> 1) - within) * 2 + (lane & 1) * group + within
-    for v in range(block.count):
+    for v in range(block.vectors):
         source = pointer(block.array + v * block.array_pitch, uint16)
         target = pointer(block.scratch + v * block.scratch_pitch, uint16)
         for k in range(0, block.length, 2 * run):

@@ -105,7 +105,8 @@ def _cut_up(batch: int, all_outputs: int, m: int, transposed: bool, routine: int
 @primitive
 def _interleaved(first: Any, second: Any) -> Any:
     order = [lane + side for lane in range(first.lanes) for side in (0, first.lanes)]
-    return Vector(first.dtype, len(order)), lambda context, builder, *both: shuffle(builder, *both, order)
+    result = Vector(first.dtype, len(order))
+    return result, lambda context, builder, left, right: shuffle(builder, left, right, order)
 
 
 @inline

@@ -52,7 +52,7 @@ def _suits_amx(x: Layout, y: Layout) -> bool:
 
 def _in_chunks(planner: Planner, x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """Take a long batch in chunks, so that a kernel's copy of x stays small."""
-    chunks = chunks_of(*x.shape, accumulator(x.dtype).itemsize)
+    chunks = chunks_of(x.shape[0], x.shape[1], accumulator(x.dtype).itemsize)
     routines = {
         batch: planner(shortened(x, batch), packed, shortened(y, batch), transposed)
         for batch in set(map(len, chunks))
