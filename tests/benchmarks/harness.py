@@ -17,6 +17,7 @@ import nmsparse as nm
 
 ROUNDS = 3
 CPU_TURN, GPU_TURN = 0.12, 0.02  # seconds
+ONE_POOL_ROUNDS, ONE_POOL_TURN = 7, 0.015
 
 
 class DeviceSeconds(float):
@@ -53,16 +54,19 @@ class Bench:
         """What users hand to nmsparse: NumPy arrays on the CPU, where the dtype allows."""
         return tensor if self.on_gpu or tensor.dtype == torch.bfloat16 else tensor.numpy()
 
-    def compare(self, calls, whole_call=False):
+    def compare(self, calls, whole_call=False, one_pool=False):
         """Each call's median time. They take turns, so that a change in the machine's speed meets them all.
 
-        On a GPU it is device time, unless ``whole_call``.
+        On a GPU it is device time, unless ``whole_call``. Calls that all use PyTorch's threads, ``one_pool``,
+        need no pause between them, and so take more and shorter turns.
         """
         timer = self._device_seconds if self.on_gpu and not whole_call else self._wall_seconds
         rounds, turn = (1, 0) if self.tiny else (ROUNDS, GPU_TURN if self.on_gpu else CPU_TURN)
+        if one_pool and not (self.tiny or self.on_gpu):
+            rounds, turn = ONE_POOL_ROUNDS, ONE_POOL_TURN
         times = {name: [] for name in calls}
         for _, (name, call) in itertools.product(range(rounds), calls.items()):
-            if not self.on_gpu:
+            if not (self.on_gpu or one_pool):
                 time.sleep(turn)  # The previous contender's threads spin for a while before they sleep.
             timer(call)
             end = time.perf_counter() + turn

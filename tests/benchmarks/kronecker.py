@@ -123,7 +123,7 @@ def time_batch_last(bench, x, w):
 
 def report(bench, group, w, calls, floor):
     """Return the speed-up over the fastest sparse peer, and the share of the roofline."""
-    times = bench.compare(calls)
+    times = bench.compare(calls, one_pool=w.dtype == torch.bfloat16)
     speedup = min(seconds for name, seconds in times.items() if name not in ("ours", "dense")) / times["ours"]
     share = floor / times["ours"]
     bench.report_times(group, str(tuple(w.shape)), {**times, "floor": floor}, speedup=speedup, roofline=share)

@@ -148,7 +148,7 @@ def compare_one_vector(bench, n, m):
     }
     for name, call in calls.items():
         check(call(), x @ w if name == "ours_transposed" else x @ w.T)
-    times, about = bench.compare(calls), f"{n}:{m} bfloat16, one vector"
+    times, about = bench.compare(calls, one_pool=True), f"{n}:{m} bfloat16, one vector"
     bench.report_times("packed vector", about, times, GB_per_s=p.nbytes / times["ours"] / 1e9)
     bench.target(f"{about}: PyTorch / ours", times["torch"] / times["ours"], at_least=1.6)
 
@@ -191,7 +191,7 @@ def run_batches(bench, dtype):
             check(nm.nm_matmul(x, packed)[-8:], x[-8:] @ dense.T)
             calls[name] = partial(nm.nm_matmul, x, packed)
         peers = dense_products(x, dense)
-        times = bench.compare(calls | peers)
+        times = bench.compare(calls | peers, one_pool="numpy" not in peers)
         found = {name: speed_up(times, name) for name in matrices}
         about = f"{name_of(dtype)}, batch {batch}, {'Wᵀ' if transposed else 'W'}"
         bench.report_times("packed: dense / ours", about, {key: times[key] for key in peers}, **found)
