@@ -1,4 +1,4 @@
-// One step of gemv.cu, in shared memory: a piece of a packed matrix, still packed, and the part of x that meets it.
+// One step of a product, in shared memory: a piece of a packed matrix, still packed, and the part of x that meets it.
 //
 // Here each group is widened to a power of two of at least RUN columns, so that no run of columns crosses a
 // group and no group crosses a word of the bitmap. The usual patterns need no widening, and are copied as they lie.
@@ -21,11 +21,13 @@ struct Widened {
 };
 
 // Copy `length` columns of ROWS rows to row_start(row), with zeros for what lies outside the matrix.
-// Column c is the matrix's source(c), and the columns of a vector are adjacent there.
+// Column c is the matrix's source(c), and the columns of a vector are adjacent there. Rows that lie a multiple
+// of eight apart must be evenly spaced.
 template <int ROWS, int THREADS, class T, class RowStart, class Source>
 __device__ __forceinline__ void load_rows(RowStart row_start, int length, const T* matrix, const Strided& view,
                                           i64 first_row, Source source) {
     constexpr int ACROSS = 8, DOWN = THREADS / ACROSS, VECTOR = 16 / sizeof(T);
+    static_assert(DOWN % 8 == 0);
     const int my_row = threadIdx.x / ACROSS, rows = at_most(view.rows - first_row, ROWS);
     const auto for_each = [&](int size, auto copy) {
 #pragma unroll 1
@@ -33,10 +35,11 @@ __device__ __forceinline__ void load_rows(RowStart row_start, int length, const 
             const i64 real = source(column);
             const int rows_inside = real < view.columns ? rows : 0;
             const T* from = matrix + view.offset(first_row + my_row, real);
+            T* to = row_start(my_row) + column;
 #pragma unroll
             for (int down = 0; down < ROWS; down += DOWN, from += DOWN * view.row_stride) {
                 const int row = my_row + down;
-                if (ROWS % DOWN == 0 || row < ROWS) copy(row_start(row) + column, from, row < rows_inside);
+                if (ROWS % DOWN == 0 || row < ROWS) copy(to + (row_start(down) - row_start(0)), from, row < rows_inside);
             }
         }
     };
@@ -45,11 +48,13 @@ __device__ __forceinline__ void load_rows(RowStart row_start, int length, const 
 }
 
 // ROWS x COLUMNS of the widened matrix, and VECTORS x DEPTH of x. A Word of the bitmap holds whole groups.
-template <class T, class X, class Word, int ROWS, int COLUMNS, int VECTORS, int DEPTH> struct Stage {
+template <class T, class X, class Word, int ROWS, int COLUMNS, int VECTORS, int DEPTH, int SKEW_BYTES = 32,
+          int X_PADDING_BYTES = 32>
+struct Stage {
     static constexpr int WORD_BITS = 8 * sizeof(Word), WORDS = COLUMNS / WORD_BITS;
-    // A warp reads 16 bytes in each of eight adjacent rows of values, or 32 in each of four rows that lie four
+    // gemv's warps read 16 bytes in each of eight adjacent rows of values, or 32 in each of four rows that lie four
     // apart. The pitch keeps the first free of bank conflicts, and 32 more bytes for every eighth row the second.
-    static constexpr int SKEW = 32 / sizeof(T), WORD_PITCH = ROWS + 8, X_PITCH = DEPTH + 32 / sizeof(X);
+    static constexpr int SKEW = SKEW_BYTES / sizeof(T), WORD_PITCH = ROWS + 8, X_PITCH = DEPTH + X_PADDING_BYTES / sizeof(X);
     // A damaged bitmap makes decode read up to 63 slots beyond a group. After the last row, those are the words.
     static_assert(COLUMNS % WORD_BITS == 0 && WORDS * WORD_PITCH * sizeof(Word) >= 63 * sizeof(T));
 
@@ -68,6 +73,11 @@ template <class T, class X, class Word, int ROWS, int COLUMNS, int VECTORS, int 
 
     __device__ __forceinline__ T* values_of(u32 row) const { return values + row * widened.pitch + row / 8 * SKEW; }
     __device__ __forceinline__ X* x_of(int vector) const { return x + vector * X_PITCH; }
+
+    // The words that hold a column's bits, in four rows from a multiple of four.
+    __device__ __forceinline__ Vector<Word, 4> four_words(int row, u32 column) const {
+        return *reinterpret_cast<const Vector<Word, 4>*>(words + column / WORD_BITS * WORD_PITCH + row);
+    }
 
     template <int THREADS>
     __device__ __forceinline__ void load_values(const T* matrix, const Strided& view, int n, i64 row, i64 column) const {

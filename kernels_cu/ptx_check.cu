@@ -55,6 +55,14 @@ struct CopyGroups {
     }
 };
 
+struct SelectBytes {
+    __device__ static Words run(const Words* operands) {
+        Words selected;
+        for (int i = 0; i < 4; ++i) selected.at[i] = select_bytes(operands[0].at[i], operands[1].at[i], operands[2].at[i]);
+        return selected;
+    }
+};
+
 // Each lane brings the row that it names. They lie in reverse, so that every address counts.
 template <bool TRANSPOSE> struct LoadMatrices {
     __device__ static Words run(const Words* operands) {
@@ -75,6 +83,16 @@ template <class T, int DEPTH> struct Mma {
         auto c = bit_cast<Vector<float, 4>>(operands[2]);
         if constexpr (DEPTH == 16) mma<T>(c.at, a.at, b.at[0], b.at[1]);
         else mma<T>(c.at, a.at[0], a.at[1], b.at[0]);
+        return bit_cast<Words>(c);
+    }
+};
+
+// The same, and then the metadata.
+template <class T, int SELECTOR> struct MmaSparse {
+    __device__ static Words run(const Words* operands) {
+        const Words a = operands[0], b = operands[1];
+        auto c = bit_cast<Vector<float, 4>>(operands[2]);
+        mma_sparse<T, SELECTOR>(c.at, a.at, b.at, operands[3].at[0]);
         return bit_cast<Words>(c);
     }
 };

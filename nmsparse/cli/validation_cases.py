@@ -39,6 +39,8 @@ KS_CASES: list[Chain] = [
 PACKED_CASES = [
     (8, 16, (48, 1024), BFLOAT16, BFLOAT16, 1),
     (2, 4, (200, 144), FLOAT16, FLOAT32, 5),
+    (2, 4, (136, 544), BFLOAT16, BFLOAT16, 7),
+    (2, 4, (72, 96), FLOAT16, FLOAT16, 100),
     (8, 16, (144, 208), BFLOAT16, BFLOAT16, 150),
     (5, 12, (36, 108), FLOAT32, FLOAT32, 24),
     (3, 7, (35, 77), FLOAT64, FLOAT64, 3),

@@ -109,9 +109,9 @@ def benchmark_launches(limits):
         for backward in {False, pattern in kronecker.MODEL_SET}:
             yield from case(pattern, dtype, batch).launches(backward, limits)
 
-    for batch, transposed in itertools.product(gpu_packed.BATCHES, (False, True)):
+    for m, batch, transposed in itertools.product((4, 16), gpu_packed.BATCHES, (False, True)):
         yield from test_packed_compiled.product_launches(
-            test_packed_compiled.matrix(BF16), batch, BF16, transposed
+            test_packed_compiled.matrix(BF16, m // 2, m), batch, BF16, transposed
         )
 
 

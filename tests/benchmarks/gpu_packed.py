@@ -9,7 +9,6 @@ import nmsparse as nm
 from tests.benchmarks.kronecker import assert_close
 
 BATCHES = 1, 4, 16, 32, 64, 128, 4096
-GEMV_BATCH, AT_LEAST = 16, 1.4
 
 
 def pruned(bench, n, m):
@@ -54,15 +53,21 @@ def time_conversions(bench, w, mask, p):
     )
 
 
-def run(bench):
-    w, mask, p = pruned(bench, 8, 16)
+def time_batches(bench, w, p, up_to, at_least):
+    """Time each batch both ways. Those ``up_to`` that many vectors have a target."""
     cases = itertools.product(BATCHES[:1] if bench.tiny else BATCHES, (False, True))
     speedups = [(batch, time_product(bench, w, p, batch, transposed)) for batch, transposed in cases]
-    least = min(speedup for batch, speedup in speedups if batch <= GEMV_BATCH)
-    bench.target(
-        f"packed 8:16, 1 to {GEMV_BATCH} vectors, W and Wᵀ: least speed-up", least, at_least=AT_LEAST
-    )
+    least = min(speedup for batch, speedup in speedups if batch <= up_to)
+    name = f"packed {p.n}:{p.m}, 1 to {up_to} vectors, W and Wᵀ: least speed-up"
+    bench.target(name, least, at_least=at_least)
+
+
+def run(bench):
+    w, _, p = pruned(bench, 2, 4)
+    time_batches(bench, w, p, up_to=128, at_least=1.5)
+    w, mask, p = pruned(bench, 8, 16)
+    time_batches(bench, w, p, up_to=16, at_least=1.4)
     time_conversions(bench, w, mask, p)
-    for n, m in [] if bench.tiny else [(2, 4), (4, 16), (12, 16), (16, 32)]:
+    for n, m in [] if bench.tiny else [(4, 16), (12, 16), (16, 32)]:
         w, _, p = pruned(bench, n, m)
         time_product(bench, w, p, 1, transposed=False)

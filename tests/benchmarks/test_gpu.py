@@ -78,7 +78,7 @@ def test_a_missing_model_names_the_command_that_fetches_it(tmp_path, monkeypatch
 def test_the_sweep_times_each_choice(tmp_path):
     rows = rows_of("gpu-tiles", tmp_path)
     timed = {key for row in rows for key in row}
-    assert {"unfused_ms", "tiles_ms", "cublas_ms", "gemv_ms", "panels_ms"} <= timed
+    assert {"unfused_ms", "tiles_ms", "cublas_ms", "gemv_ms", "sparse_mma_ms", "panels_ms"} <= timed
     assert len({row["name"] for row in rows if "ours_ms" in row}) == 2
 
 

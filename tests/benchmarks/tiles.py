@@ -1,6 +1,7 @@
 """A sweep of the CUDA launchers' choices around what their rules pick: tiles, and close calls of routes."""
 
 import contextlib
+import itertools
 from functools import cache, partial
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 import nmsparse as nm
 from nmsparse._core import arrays
 from nmsparse._cuda.ks import ks_cublas, ks_forward, ks_monarch, ks_tiling
-from nmsparse._cuda.packed import nm_matmul
+from nmsparse._cuda.packed import gemv, nm_matmul, sparse_mma
 from nmsparse._dispatch import plans
 from tests import emulator
 from tests.benchmarks import gpu_packed
@@ -29,6 +30,7 @@ CLOSE_CALLS = {
     torch.float32: [(32, 64, 64, 1), (8, 128, 128, 1), (1, 768, 768, 3), (1, 1024, 1024, 8)],
 }
 CLOSE_BATCHES = 32, 64, 96, 128, 256  # of a packed product
+SPARSE_BATCHES = 1, 16, 64, 96, 128, 192, 256  # at 2:4
 
 
 def neighbours(tiling):
@@ -107,10 +109,24 @@ def sweep_routes(bench):
         compare_routes(bench, f"packed 8:16, batch {batch}", call, nm_matmul, "MAX_GEMV_BATCH", choices)
 
 
+def sweep_sparse_routes(bench):
+    """The batch comes last too, where our kernels read x element by element."""
+    w, _, p = gpu_packed.pruned(bench, 2, 4)
+    planners = {"sparse_mma": sparse_mma.plan, "gemv": gemv.plan, "panels": nm_matmul.plan_panels}
+    choices = {name: lambda *product, plan=plan: plan for name, plan in planners.items()}
+    cases = list(itertools.product(SPARSE_BATCHES, (p, p.T), (False, True)))
+    for batch, matrix, batch_last in cases[: 1 if bench.tiny else None]:
+        x = bench.normal(*((len(w), batch) if batch_last else (batch, len(w))), dtype=w.dtype)
+        name = f"packed 2:4 {'Wᵀ' if matrix.transposed else 'W'}, batch {batch}{' last' * batch_last}"
+        call = partial(nm.nm_matmul, x, matrix, batch_last=batch_last)
+        compare_routes(bench, name, call, nm_matmul, "route", choices)
+
+
 def run(bench):
     """With no GPU, the sweep is rehearsed in the emulator."""
     with contextlib.ExitStack() as stack:
         if not bench.on_gpu:
             emulator.install(stack.enter_context(pytest.MonkeyPatch.context()))
         sweep_routes(bench)
+        sweep_sparse_routes(bench)
         sweep_tiles(bench)

@@ -8,7 +8,7 @@ import pytest
 from nmsparse import _cuda
 from nmsparse._core.packed_operand import Packed
 from nmsparse._core.scheme import Scheme
-from nmsparse._cuda.packed import nm_matmul
+from nmsparse._cuda.packed import nm_matmul, sparse_mma
 from nmsparse._cuda.runtime.launches import wave
 from tests.cuda import sass
 from tests.kronecker.ks_cases import BF16, F16, F32, F64
@@ -37,10 +37,10 @@ def matrix(dtype, n=8, m=16, shape=(SIDE, SIDE)):
     return Packed(values, bitmap, columns, Scheme(n, m, True))
 
 
-def product_launches(packed, batch, dtype=BF16, transposed=False):
+def product_launches(packed, batch, dtype=BF16, transposed=False, limits=sass.H100):
     y, x = (sass.hollow((batch, size), dtype) for size in (len(packed.values), packed.columns))
     x, y = (y, x) if transposed else (x, y)
-    return sass.launches(lambda: routines.nm_matmul(_cuda, x, packed, y, transposed))
+    return sass.launches(lambda: routines.nm_matmul(_cuda, x, packed, y, transposed), limits)
 
 
 @pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
@@ -61,6 +61,62 @@ def test_gemv(architecture, subtests):
         decoding = next(loop for loop in code.loops() if loop["POPC"])
         assert decoding.total() < 7.5 * decoding["LDS.U16"]
         assert decoding["BRA"] == 1
+
+
+@pytest.mark.parametrize("architecture", sass.ARCHITECTURES)
+def test_sparse_mma(architecture, subtests):
+    # The type, batch, whether transposed, and the most instructions for 16×32 staged weights.
+    cases = [(BF16, 64, False, 42), (BF16, 1, True, 70), (F16, 128, True, 100)]
+    launches = [product_launches(matrix(dtype, 2, 4), batch, dtype, way)[0] for dtype, batch, way, _ in cases]
+    codes = sass.machine_codes([launch.kernel for launch in launches], architecture)
+    for (dtype, batch, _, most), launch, code in zip(cases, launches, codes, strict=True):
+        with subtests.test(launch.kernel.expression):
+            assert code.local_bytes == code.count("ATOM|RED") == 0
+            assert code.count(r"LDGSTS\.E\.BYPASS.*\.128") > 0
+            resident = -(-np.prod(launch.grid) // sass.H100.multiprocessors)
+            assert resident * launch.threads * code.registers <= 64 << 10
+            opcodes = [instruction.opcode for instruction in code.instructions]
+            products = [i for i, opcode in enumerate(opcodes) if opcode.startswith("HMMA")]
+            assert {opcodes[i] for i in products} == {"HMMA.SP.16832.F32" + ".BF16" * (dtype == BF16)}
+            committed = max(i for i in range(products[0]) if opcodes[i] == "LDGDEPBAR")
+            assert "BRA" not in opcodes[committed : products[-1]]
+            assert products[-1] - committed < most * len(products) / -(-batch // 8)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "types", "batch", "files"),
+    [
+        (Scheme(2, 4), (BF16, BF16), 1, ("sparse_mma.cu", "sparse_mma.cu")),
+        (Scheme(2, 4), (F16, F16), 128, ("sparse_mma.cu", "sparse_mma.cu")),
+        (Scheme(2, 4), (F16, F16), 129, ("nm_unpack.cu", "nm_unpack.cu")),
+        (Scheme(2, 4, False), (BF16, BF16), 64, ("sparse_mma.cu", "gemv.cu")),
+        (Scheme(2, 4, False), (BF16, BF16), 65, ("sparse_mma.cu", "nm_unpack.cu")),
+        (Scheme(2, 4), (BF16, F32), 1, ("gemv.cu", "gemv.cu")),
+        (Scheme(2, 4), (F32, F32), 1, ("gemv.cu", "gemv.cu")),
+        (Scheme(1, 4), (BF16, BF16), 1, ("gemv.cu", "gemv.cu")),
+        (Scheme(2, 8), (BF16, BF16), 1, ("gemv.cu", "gemv.cu")),
+    ],
+)
+def test_the_route_for_w_and_for_its_transpose(scheme, types, batch, files):
+    packed = matrix(types[0], scheme.n, scheme.m, (256, 256))._replace(scheme=scheme)
+    assert (
+        tuple(product_launches(packed, batch, types[1], way)[0].kernel.file for way in (False, True)) == files
+    )
+
+
+@pytest.mark.parametrize(("batch", "file"), [(64, "sparse_mma.cu"), (65, "nm_unpack.cu")])
+def test_a_larger_batch_that_is_not_in_vectors_takes_cublas(batch, file):
+    assert product_launches(matrix(BF16, 2, 4, (256, 260)), batch)[0].kernel.file == file
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("batch", sparse_mma.TILES)
+def test_sparse_mma_fits_the_smallest_card_with_the_same_splits(batch, transposed):
+    cards = sass.H100, sass.H100._replace(shared_per_block=99 << 10, shared_per_multiprocessor=100 << 10)
+    large, small = (product_launches(matrix(BF16, 2, 4), batch, BF16, transposed, card)[0] for card in cards)
+    assert small.shared <= 99 << 10
+    assert not small.kernel.expression.endswith(" 1>")  # A pipeline needs two stages.
+    assert small.grid == large.grid
 
 
 @pytest.mark.parametrize("architecture", sass.ARCHITECTURES)

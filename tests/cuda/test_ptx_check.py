@@ -45,6 +45,10 @@ PLANTED = {
     ),
     "commit_copies": ("void commit_copies() {}", "cp.async"),
     "wait_copies": ("template <int N> void wait_copies() { ::wait_copies<2 * N>(); }", "cp.async.commit"),
+    "select_bytes": (
+        "unsigned select_bytes(unsigned a, unsigned b, unsigned s) { return ::select_bytes(b, a, s); }",
+        "prmt",
+    ),
     "load_matrices": (
         "template <bool T> void load_matrices(unsigned (&m)[4], const void* row)"
         "{ ::load_matrices<!T>(m, row); }",
@@ -59,12 +63,22 @@ PLANTED = {
     ),
     "mma_type": (
         "template <class T, class... A> void mma(float (&c)[4], const A&... a) { ::mma<__half>(c, a...); }",
-        "mma.*bf16",
+        "mma.m.*bf16",
     ),
     "mma_sum": (
         "template <class T, class... A> void mma(float (&c)[4], const A&... a)"
         "{ if ((std::is_integral_v<A> && ...)) c[3] = 0; ::mma<T>(c, a...); }",
         "mma.m16n8k8",
+    ),
+    "mma_sparse_selector": (
+        "template <class T, int S, class... A> void mma_sparse(float (&c)[4], const A&... a)"
+        "{ ::mma_sparse<T, 0>(c, a...); }",
+        "mma.sp.*selector 1",
+    ),
+    "mma_sparse_metadata": (
+        "template <class T, int S, class A> void mma_sparse(float (&c)[4], A& a, A& b, unsigned e)"
+        "{ ::mma_sparse<T, S>(c, a, b, e << 16 | e >> 16); }",
+        "mma.sp",
     ),
 }
 
@@ -103,6 +117,15 @@ def test_the_compiled_probes_keep_their_instructions(architecture):
     code = sass.machine_code(ptx_check.kernel(), architecture)
     opcodes = r"HMMA\.1688\.", r"HMMA\.16816\.", r"LDSM\.16\.M88", r"LDSM\.16\.MT88", "LDGSTS"
     assert list(map(code.count, opcodes)) == [2, 2, 1, 1, 5]
+    assert code.count(r"HMMA\.SP\.16832\.F32") == 2 * code.count(r"HMMA\.SP.*BF16") == 4
+
+
+@pytest.mark.parametrize(("major", "minor", "ordered"), [(12, 4, False), (12, 5, True), (13, 0, True)])
+def test_an_older_compiler_gets_the_spelling_that_it_knows(major, minor, ordered):
+    source = driver.source("ptx_check.cu")
+    source = source.replace("__CUDACC_VER_MAJOR__", str(major)).replace("__CUDACC_VER_MINOR__", str(minor))
+    spellings = re.findall(r"mma\.sp(\S*)\.sync", sass.compile_ptx(source, ptx_check.kernel().expression))
+    assert spellings == ["::ordered_metadata" * ordered] * 4
 
 
 def test_sound_wrappers_pass(cuda_device):
@@ -125,6 +148,7 @@ def test_a_planted_fault_is_named(emulated, monkeypatch, name):
         ("x4.trans", "x4", "ldmatrix.x4.trans"),
         ("k8.row.col.f32.bf16.bf16", "k8.row.col.f32.f16.f16", "mma.m16n8k8.bf16"),
         ("{%4, %5, %6, %7}", "{%4, %6, %5, %7}", "mma.m16n8k16.f16"),
+        ("{%8, %9, %10, %11}", "{%8, %10, %9, %11}", "mma.sp.m16n8k32.bf16 with selector 0"),
         ("setp.ne.u32", "setp.eq.u32", "cp.async of 16 bytes"),
     ],
 )
@@ -184,7 +208,7 @@ def test_every_kernel_that_can_call_a_wrapper_waits_for_the_check(card):
             driver.load(driver.Kernel(path.name, ""))
         except RuntimeError:
             refused.add(path.stem)
-    assert refused == {"gemv", "ks_forward", "ks_grad", "ks_monarch", "ptx_check"}
+    assert refused == {"gemv", "ks_forward", "ks_grad", "ks_monarch", "ptx_check", "sparse_mma"}
 
 
 def test_each_device_is_checked_once_and_its_verdict_stands(card):

@@ -72,4 +72,28 @@ Floats mma(Floats c, Words a, unsigned b0, unsigned b1, bool bfloat16, int line)
     return c;
 }
 
+Floats mma_sparse(Floats c, Words a, Words b, unsigned metadata, int selector, bool bfloat16, int line) {
+    const Deposit* lanes =
+        exchange({{a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3], metadata}}, line);
+    const double* value = values.at[bfloat16];
+    for (int i = 0; i < 4; ++i) {
+        const int row = lane() / 4 + 8 * (i / 2), column = lane() % 4 * 2 + i % 2;
+        const Deposit* quad = lanes + row % 8 * 4;
+        double sum = c.at[i];
+        for (int group = 0; group < 8; ++group) {
+            const unsigned nibble = half_of(quad[2 * selector + group / 4].at[8], row / 8) >> group % 4 * 4;
+            const unsigned positions[] = {nibble & 3, nibble >> 2 & 3};
+            if (positions[0] >= positions[1]) fail("undefined metadata: a group's positions do not ascend");
+            const unsigned a_pair = quad[group % 4].at[row / 8 + 2 * (group / 4)];
+            for (int which = 0; which < 2; ++which) {
+                const int k = 4 * group + positions[which];
+                const unsigned b_pair = lanes[column * 4 + k % 8 / 2].at[4 + k / 8];
+                sum += value[half_of(a_pair, which)] * value[half_of(b_pair, k % 2)];
+            }
+        }
+        c.at[i] = sum;
+    }
+    return c;
+}
+
 }  // namespace machine

@@ -25,6 +25,7 @@ struct Words { unsigned at[4]; };
 struct Floats { float at[4]; };
 Words load_matrices(Words row, bool transpose, int line);
 Floats mma(Floats c, Words a, unsigned b0, unsigned b1, bool bfloat16, int line);
+Floats mma_sparse(Floats c, Words a, Words b, unsigned metadata, int selector, bool bfloat16, int line);
 
 // A thread's queue of asynchronous copies.
 struct Copy { void* to; Words data; int bytes; };

@@ -89,3 +89,12 @@ template <bool TRANSPOSE> __global__ void load(u16* rows) {
     __syncwarp();
     load_matrices<TRANSPOSE>(reinterpret_cast<u32(*)[4]>(rows)[threadIdx.x], tile + threadIdx.x);
 }
+
+// The same b for both halves of a 32 x 32 a, whose metadata share a register.
+template <class T> __global__ void multiply_sparse(float* c, const T* a, const T* b, const u32* metadata) {
+    const auto sums = reinterpret_cast<float(*)[4]>(c) + threadIdx.x;
+    const auto from_a = reinterpret_cast<const u32(*)[4]>(a) + threadIdx.x;
+    const auto& from_b = reinterpret_cast<const u32(*)[4]>(b)[threadIdx.x];
+    mma_sparse<T, 0>(sums[0], from_a[0], from_b, metadata[threadIdx.x]);
+    mma_sparse<T, 1>(sums[WARP], from_a[WARP], from_b, metadata[threadIdx.x]);
+}

@@ -35,6 +35,11 @@ template <int PENDING> void wait_copies() {
     }
 }
 
+inline unsigned select_bytes(unsigned low, unsigned high, unsigned selector) {
+    if (selector & 0x8888) machine::fail("a selector asks for a byte's sign");
+    return __byte_perm(low, high, selector);
+}
+
 template <bool TRANSPOSE> void load_matrices(unsigned (&m)[4], const void* row, CALL_SITE) {
     const machine::Words result = machine::load_matrices(twin::read<16>(row), TRANSPOSE, line);
     for (int i = 0; i < 4; ++i) m[i] = result.at[i];
@@ -48,4 +53,13 @@ template <class T> void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, 
 
 template <class T> void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned b, CALL_SITE) {
     mma<T>(c, {a0, a1, 0, 0}, b, 0, line);
+}
+
+template <class T, int SELECTOR>
+void mma_sparse(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[4], unsigned metadata, CALL_SITE) {
+    static_assert(SELECTOR == 0 || SELECTOR == 1);
+    const machine::Floats result =
+        machine::mma_sparse({{c[0], c[1], c[2], c[3]}}, {{a[0], a[1], a[2], a[3]}}, {{b[0], b[1], b[2], b[3]}},
+                            metadata, SELECTOR, __is_same(T, __nv_bfloat16), line);
+    for (int i = 0; i < 4; ++i) c[i] = result.at[i];
 }

@@ -21,7 +21,7 @@ struct Launch {
 void run(const Launch& launch);
 
 // Deposit this lane's words, wait for the whole warp, and return the deposits of all 32 lanes.
-struct Deposit { unsigned at[6]; };
+struct Deposit { unsigned at[9]; };
 const Deposit* exchange(Deposit mine, int line);
 
 }  // namespace machine

@@ -165,6 +165,35 @@ def test_mma_has_the_fragment_layouts_of_cute(dtype, atom):
     np.testing.assert_array_equal(sums, fragments(c + a @ b.T, atom.c_layout, np.float32))
 
 
+def test_sparse_mma_takes_the_operands_that_pytorch_makes_for_cutlass():
+    """CUTLASS gives lane i word i of the reordered metadata, and loads the rest as for two dense products."""
+    import torch
+    from torch.sparse._semi_structured_conversions import sparse_semi_structured_from_dense_cutlass
+
+    rng, atom = np.random.default_rng(0), atoms_nv.SM80_16x8x16_F32F16F16F32_TN
+    a = rng.integers(1, 9, (32, 32)) * (rng.random((32, 8, 4)).argsort() < 2).reshape(32, 32)
+    b = rng.integers(-8, 9, (8, 32))
+    kept, metadata = sparse_semi_structured_from_dense_cutlass(torch.tensor(a, dtype=torch.float16))
+
+    def fragments(halves, layout, dtype):
+        return [half.ravel("F")[fragment_indices(layout, half.size // 32)].astype(dtype) for half in halves]
+
+    sums = np.zeros((2, 32, 4), np.float32)
+    of_a = np.stack(fragments(np.vsplit(kept.numpy(), 2), atom.a_layout, np.float16))
+    of_b = np.hstack(fragments(np.hsplit(b, 2), atom.b_layout, np.float16))
+    launch_source(SOURCE, "multiply_sparse<__half>", 1, 32, [sums, of_a, of_b, metadata.numpy().view("u4")])
+    np.testing.assert_array_equal(sums, fragments(np.vsplit(a @ b.T, 2), atom.c_layout, np.float32))
+
+
+@pytest.mark.parametrize("nibble", sorted({*range(16)} - {0b0100, 0b1000, 0b1001, 0b1100, 0b1101, 0b1110}))
+def test_sparse_mma_refuses_the_metadata_that_the_isa_leaves_undefined(nibble):
+    metadata, shift = np.full(32, 0x44444444, np.uint32), nibble % 8 * 4
+    metadata[nibble * 7 % 32] ^= (4 ^ nibble) << shift
+    args = [np.zeros((2, 32, 4), np.float32), np.zeros((2, 32, 8), "f2"), np.zeros((32, 8), "f2"), metadata]
+    with pytest.raises(KernelFault, match="undefined metadata"):
+        launch_source(SOURCE, "multiply_sparse<__half>", 1, 32, args)
+
+
 @pytest.mark.parametrize(
     ("transpose", "atom"), [("false", atoms_nv.SM75_U32x4_LDSM_N), ("true", atoms_nv.SM75_U16x8_LDSM_T)]
 )

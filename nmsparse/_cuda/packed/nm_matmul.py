@@ -1,6 +1,6 @@
-"""Products with a packed matrix: by our GEMV for a small batch, and otherwise by GEMMs on dense panels."""
+"""Products with a packed matrix: by our own kernels for a small batch, and otherwise on dense panels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..._core.arrays import Layout, Routine
 from ..._core.packed_operand import Packed
@@ -8,20 +8,32 @@ from ..ks import ks_forward, ks_tiling
 from ..runtime import cublas, driver
 from ..runtime.driver import Array, ceil_div
 from ..runtime.launches import even_slices, on_arrays
-from . import gemv
+from . import gemv, sparse_mma
 from .nm_pack import collect
 from .nm_unpack import nm_unpack, unpack_columns
 
 MAX_GEMV_BATCH = 64
+MAX_SPARSE_BATCH = 128
 PANEL_BYTES = 32 << 20
 PANEL_MULTIPLE = 128  # rows or columns, which fill cuBLAS's tiles
 
 
 def plan_nm_matmul(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     """Plan to overwrite y with x·Wᵀ, or with x·W if ``transposed``."""
-    if x.shape[0] <= MAX_GEMV_BATCH:
-        return gemv.plan(x, packed, y, transposed)
+    return route(x, packed, transposed)(x, packed, y, transposed)
 
+
+def route(x: Layout, packed: Packed, transposed: bool) -> Callable[[Layout, Packed, Layout, bool], Routine]:
+    """Choose a product's planner. Our kernels are for batches so small that reading W takes the time."""
+    batch = x.shape[0]
+    sparse = batch <= MAX_SPARSE_BATCH and sparse_mma.can_multiply(x, packed, transposed)
+    if batch <= MAX_GEMV_BATCH:
+        return sparse_mma.plan if sparse else gemv.plan
+    # cuBLAS reads x at full speed by rows or by columns, and our kernels only by aligned rows.
+    return sparse_mma.plan if sparse and all(sparse_mma.in_vectors(x, packed)) else plan_panels
+
+
+def plan_panels(x: Layout, packed: Packed, y: Layout, transposed: bool) -> Routine:
     def by_panels(x: Array, values: Array, bitmap: Array, y: Array) -> None:
         _by_panels(x, packed._replace(values=values, bitmap=bitmap), y, transposed)
 

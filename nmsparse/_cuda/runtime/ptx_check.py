@@ -1,8 +1,9 @@
 """The launcher of ptx_check.cu, which puts known numbers through each wrapper of ptx.cuh on the card itself.
 
 The emulator replaces those wrappers, so it cannot see a wrong ``asm`` string, or a wrong layout that its
-twin shares. The layouts here are the PTX ISA's ("Matrix Fragments for mma.m16n8k16", "ldmatrix"), and owe
-nothing to the twin or the kernels. A new wrapper needs a probe there, and an entry in ``probes``.
+twin shares. The layouts here are the PTX ISA's ("Matrix Fragments for mma.m16n8k16" and "for sparse
+mma.m16n8k32", "ldmatrix"), and owe nothing to the twin or the kernels. A new wrapper needs a probe there,
+and an entry in ``probes``.
 """
 
 import functools
@@ -74,8 +75,10 @@ def probes() -> list[Probe]:
         _dynamic_shared(),
         *map(_copy_async, (4, 8, 16)),
         _copy_groups(),
+        _select_bytes(),
         *map(_load_matrices, (False, True)),
         *(_mma(name, depth) for depth in (8, 16) for name in HALF_TYPES),
+        *(_mma_sparse(name, selector) for selector in (0, 1) for name in HALF_TYPES),
     ]
 
 
@@ -97,6 +100,15 @@ def _copy_groups() -> Probe:
     return Probe("cp.async.commit_group and wait_group", "CopyGroups", (first, second, former), expected)
 
 
+def _select_bytes() -> Probe:
+    """Each of a selector's four lowest nibbles names one of eight bytes, and the others do not count."""
+    low, high, noise = _distinct_words(3)
+    selectors = noise & np.uint32(0xFFFF7777)
+    named = selectors[..., None] >> 4 * np.arange(4) & 7
+    expected = np.take_along_axis(np.stack([low, high], axis=2).view(np.uint8), named, axis=2)
+    return Probe("prmt", "SelectBytes", (low, high, selectors), expected.reshape(WARP, -1))
+
+
 def _load_matrices(transpose: bool) -> Probe:
     """Lanes 8j to 8j + 7 name the rows of matrix j. A group of four gets a row of each, in register j."""
     matrices = np.arange(1, 4 * 8 * 8 + 1, dtype=np.uint16).reshape(4, 8, 8)
@@ -112,6 +124,30 @@ def _mma(type_name: str, depth: int) -> Probe:
     operands = _fragments_of_a(a).astype(dtype), _fragments_of_b(b).astype(dtype), _fragments_of_c(c)
     struct = f"Mma<{driver.cpp(dtype)}, {depth}>"
     return Probe(f"mma.m16n8k{depth}.{type_name}", struct, operands, _fragments_of_c(a @ b + c))
+
+
+def _mma_sparse(type_name: str, selector: int) -> Probe:
+    """Two lanes of each four give the metadata, and the others a decoy. A's entries lie as a dense A does."""
+    dtype, rng = HALF_TYPES[type_name], np.random.default_rng(0)
+    kept, b, c = (rng.integers(-LARGEST, LARGEST, shape) for shape in [(16, 16), (32, 8), (16, 8)])
+    positions, decoy = np.sort(rng.random((2, 16, 8, 4)).argsort()[..., :2])
+    a = np.zeros((16, 8, 4), int)
+    np.put_along_axis(a, positions, kept.reshape(16, 8, 2), axis=2)
+    metadata = np.where(selector == THREAD // 2, _metadata(positions), _metadata(decoy))
+    halves = _fragments_of_a(kept).astype(dtype), _fragments_of_b(b).astype(dtype)
+    return Probe(
+        f"mma.sp.m16n8k32.{type_name} with selector {selector}",
+        f"MmaSparse<{driver.cpp(dtype)}, {selector}>",
+        (*halves, _fragments_of_c(c), metadata),
+        _fragments_of_c(a.reshape(16, 32) @ b + c),
+    )
+
+
+def _metadata(positions: np.ndarray) -> np.ndarray:
+    """Return each lane's sixteen 2-bit positions, from those of each row and group."""
+    i = np.arange(16)
+    fields = positions[GROUP + 8 * (i // 8), 4 * (THREAD % 2) + i // 2 % 4, i % 2]
+    return (fields << 2 * i).sum(axis=1, keepdims=True).astype(np.uint32)
 
 
 def _fragments_of_a(a: np.ndarray) -> np.ndarray:
