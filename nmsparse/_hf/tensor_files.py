@@ -32,9 +32,10 @@ class Files:
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    self._descriptions[path], crcs = headers.from_metadata(file.metadata(), path)
+                    names = file.keys()
+                    self._descriptions[path], crcs = headers.from_metadata(file.metadata(), set(names), path)
                     self._crcs |= crcs
-                    for name in file.keys():  # noqa: SIM118 (the file cannot be iterated over)
+                    for name in names:
                         part = file.get_slice(name)
                         self.entries[name] = part.get_dtype(), tuple(part.get_shape())
                         self._paths[name] = path

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,18 @@ def to_metadata(description: Description, crcs: Mapping[str, int]) -> dict[str, 
     return {METADATA_KEY: json.dumps(description | {"crc32": {key: f"{crcs[key]:08x}" for key in crcs}})}
 
 
-def from_metadata(metadata: Mapping[str, str] | None, where: object) -> tuple[Description, dict[str, int]]:
-    """The inverse of `to_metadata`. Both are empty for a file that says nothing."""
+def from_metadata(
+    metadata: Mapping[str, str] | None, names: Collection[str], where: object
+) -> tuple[Description, dict[str, int]]:
+    """The inverse of `to_metadata`, for a file with the arrays `names`. Both are empty if it says nothing."""
     try:
         description = dict(json.loads((metadata or {}).get(METADATA_KEY, "{}")))
-        return description, {key: int(crc, 16) for key, crc in dict(description.pop("crc32", {})).items()}
+        crcs = {key: int(crc, 16) for key, crc in dict(description.pop("crc32", {})).items()}
     except (ValueError, TypeError):
         raise ValueError(f"{where} is damaged: its list of packed tensors is not JSON of our form") from None
+    if lost := [name for name in crcs if name not in names]:
+        raise damaged(lost[0], where, "the file has its checksum, but no array of that name")
+    return description, crcs
 
 
 def crc_of(array: np.ndarray) -> int:

@@ -76,6 +76,15 @@ def test_every_command_refuses_a_flipped_bit(tmp_path, packed, command, key):
     assert not (tmp_path / "out/config.json").exists()
 
 
+def test_a_flipped_bit_in_a_name_is_refused(packed):
+    for path in packed.glob("*.safetensors"):
+        path.write_bytes(path.read_bytes().replace(b'"model.norm.weight":{', b'"model.norm.weighu":{'))
+    with pytest.raises(ValueError, match=r"'model\.norm\.weight' in .* is damaged"):
+        load(packed)
+    with pytest.raises(ValueError, match=r"'model\.norm\.weight' in .* is damaged"):
+        check_checkpoint(packed, 2, 4)
+
+
 def test_it_survives_a_rewritten_configuration_and_a_lost_report(tmp_path, packed):
     expected = check_checkpoint(packed, 2, 4)
     unpack_checkpoint(packed, tmp_path / "expected")

@@ -109,7 +109,7 @@ def open_shard(path: Path) -> Shard:
         header = json.loads(file.read(int.from_bytes(opening[:_LENGTH_BYTES], "little")))
         base = file.tell()
     metadata, entries = header.pop(_METADATA, None), []
-    description, crcs = headers.from_metadata(metadata, path)
+    description, crcs = headers.from_metadata(metadata, header, path)
     for name, fields in header.items():
         start, stop = fields["data_offsets"]
         slot = Slot(name, fields["dtype"], tuple(fields["shape"]), stop - start)
