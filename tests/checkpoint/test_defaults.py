@@ -99,6 +99,30 @@ def test_nothing_of_the_users_text_or_paths_is_written(llama, out, tmp_path):
     transformers.AutoTokenizer.from_pretrained(out)
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("config.json", {"_name_or_path": "runs/secret"}),
+        ("config.json", {"text_config": {"_name_or_path": "secret"}}),
+        ("tokenizer_config.json", {"tokenizer_file": "secret/tokenizer.json"}),
+        ("tokenizer_config.json", {"cache_dir": "/home/secret/cache"}),
+        ("params.json", {"train_file": "/home/secret/train.csv"}),
+        ("secret patients.pkl", {}),
+        ("data/secret.bin", {}),
+        ("dr.secret notes", {}),
+        ("LICENSE_PLATES.jsonl", {"text": "secret"}),
+        ("Notices to tenants.txt", {"text": "secret"}),
+        ("1_Baseline/config.json", {"note": "secret"}),
+        ("old_tokenizer/vocab.json", {"secret": 0}),
+    ],
+)
+def test_what_only_looks_public_is_not_written(llama, out, name, fields):
+    put(llama, {} if (llama / name).exists() else {name: "{}"})
+    edit(llama / name, **fields)
+    prune_checkpoint(llama, out, 2, 4, method="magnitude")
+    assert b"secret" not in b"".join(contents(out).values())
+
+
 def test_what_an_older_report_gave_away_is_not_carried_on(tmp_path, out):
     source = shutil.copytree(RELEASED / "calibrated", tmp_path / "in")
     quoted = stored_report(source)["continuation"]["prompt"]
@@ -122,6 +146,54 @@ def test_only_what_the_model_needs_is_copied_with_its_card_and_licence(llama, ou
     assert report["left_out_files"] == sorted(others)
     put(llama, {"wandb/more.log": "", "README.md": "changed"})
     assert prune_checkpoint(llama, out, 2, 4, method="magnitude")["job"] == report["job"]
+
+
+@pytest.mark.parametrize(
+    "needed",
+    [
+        {"modules.json": '[{"path": ""}, {"path": "pooling"}]', "pooling/config.json": "{}"},
+        {"processor_config.json": "{}", "qformer_tokenizer/tokenizer.json": "{}"},
+        {"tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["own.mPLUGTokenizer"]}}', "own.py": ""},
+        {"tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["my-own.Tokenizer"]}}', "my-own.py": ""},
+    ],
+)
+def test_what_the_models_files_name_is_copied(llama, out, needed):
+    put(llama, needed)
+    assert prune_checkpoint(llama, out, 2, 4, method="magnitude")["left_out_files"] == []
+
+
+def test_mistrals_weights_keep_their_parameters(llama, out):
+    (llama / "model.safetensors").rename(llama / "consolidated.safetensors")
+    put(llama, {"params.json": "{}"})
+    assert prune_checkpoint(llama, out, 2, 4, method="magnitude")["left_out_files"] == []
+
+
+def test_a_broken_link_to_a_file_of_the_model_is_refused(llama, out):
+    (llama / "tokenizer.json").unlink()
+    (llama / "tokenizer.json").symlink_to("../../blobs/gone")
+    with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
+        prune_checkpoint(llama, out, 2, 4, method="magnitude")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "params.json",
+        "1_Baseline/model.safetensors",
+        "my_tokenizer/vocab.txt",
+        "adapter_model.safetensors.bak",
+    ],
+)
+def test_force_keeps_what_only_looks_like_a_part_of_a_model(llama, out, name):
+    put(out, {name: "mine"})
+    prune_checkpoint(llama, out, 2, 4, method="magnitude", force=True)
+    assert (out / name).read_text() == "mine"
+
+
+def test_force_removes_older_shards_of_any_name(llama, tmp_path):
+    out = save_sharded(tmp_path / "out")
+    prune_checkpoint(llama, out, 2, 4, method="magnitude", force=True)
+    assert contents(out).keys() == {*contents(llama), "nmsparse.json"}
 
 
 def test_force_leaves_the_new_model_alone_with_the_users_own_files(llama, out, tmp_path):

@@ -160,6 +160,8 @@ def test_a_mirror_gives_the_whole_model_whatever_is_cached(tmp_path, hub, model,
     [
         (("README",), None),
         (("tokenizer", "chat"), r"lacks .*tokenizer\.json"),
+        (("tokenizer.json",), r"lacks .*tokenizer\.json"),
+        (("tokenizer",), r"lacks .*tokenizer\.json"),
         (("model-00002",), "missing model-00002"),
     ],
 )
@@ -173,6 +175,16 @@ def test_offline_the_cache_must_hold_the_model_but_not_its_card(tmp_path, model,
     else:
         prune(tmp_path / "out")
         assert contents(tmp_path / "out").keys() == {*model, "nmsparse.json"} - {"README.md"}
+
+
+def test_offline_a_tokenizer_that_has_no_vocabulary_will_do(tmp_path, model, monkeypatch):
+    del model["tokenizer.json"]
+    cache(model)
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+        cache(["tokenizer.json"])  # as loading the tokenizer does
+    go_offline(monkeypatch)
+    prune(tmp_path / "out")
+    assert contents(tmp_path / "out").keys() == {*model, "nmsparse.json"}
 
 
 def test_a_job_depends_only_on_the_files_that_it_uses(tmp_path, hub, model, monkeypatch):

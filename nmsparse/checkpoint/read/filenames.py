@@ -1,7 +1,7 @@
 """What the files of a model folder are called, and which of them belong to the model."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -12,12 +12,13 @@ INDEX_SUFFIX = f"{SUFFIX}.index.json"
 MAIN_WEIGHTS, MAIN_INDEX, PICKLED_WEIGHTS = f"model{SUFFIX}", f"model{INDEX_SUFFIX}", "pytorch_model.bin"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", f"adapter_model{SUFFIX}"
 MODULES = "modules.json"
+MISTRAL_WEIGHTS, MISTRAL_CONFIG = "consolidated", "params.json"
 REPORT = "nmsparse.json"
 WORK_FOLDER, LOCK = "nmsparse-unfinished", "lock"
 
 # What transformers, PEFT and sentence-transformers read beside the weights. Each is a glob.
 SETTINGS = (
-    *(CONFIG, "generation_config.json", "params.json", ADAPTER_CONFIG, "quantize_config.json", MODULES),
+    *(CONFIG, "generation_config.json", ADAPTER_CONFIG, "quantize_config.json", MODULES),
     *("sentence_bert_config.json", "config_sentence_transformers.json", "router_config.json"),
     "custom_generate/*.py",
 )
@@ -34,19 +35,13 @@ PREPROCESSING = (
 )
 CARD = (
     *("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md", "README", "README.txt"),
-    *(
-        "LICEN[CS]E*",
-        "*[-_]LICEN[CS]E*",
-        "[Ll]icen[cs]e",
-        "[Ll]icen[cs]e.*",
-        "NOTICE.*",
-        "Notice*",
-        "COPYING*",
-    ),
+    *("LICEN[CS]E*", "*[-_]LICEN[CS]E*", "[Ll]icen[cs]e", "[Ll]icen[cs]e.*", "COPYING*"),
+    *("NOTICE.*", "Notice", "Notice.*"),
 )
-# A module of sentence-transformers, such as 2_Dense, or a processor's second tokenizer.
-_PART_FOLDER = re.compile(r"\d\d?_[A-Z]\w*|(query|document)_\d_\w+|\w+_tokenizer")
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz", ".key")
 _WEIGHT_SUFFIXES = (SUFFIX, *PICKLE_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
+_USUAL_WEIGHTS = re.compile(rf"((pytorch|tf|flax|rust|adapter)_)?model\b|{MISTRAL_WEIGHTS}\b")
+_USUAL_SUFFIX = re.compile(r"\.[a-z0-9]{1,11}")
 
 
 def report_path(checkpoint: Path, *, is_file: bool) -> Path:
@@ -58,23 +53,30 @@ def matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) and ("/" in glob) == ("/" in name) for glob in globs)
 
 
-def is_in_part(name: str) -> bool:
-    return "/" in name and bool(_PART_FOLDER.fullmatch(name.partition("/")[0]))
+def is_card(name: str) -> bool:
+    """Whether it is the model's card or licence."""
+    return matches(name, CARD) and not name.endswith(_DATA_SUFFIXES)
 
 
-def is_loaded(name: str) -> bool:
+def is_in_part(name: str, parts: Collection[str]) -> bool:
+    return any(name.startswith(f"{part}/") for part in parts)
+
+
+def is_loaded(name: str, parts: Collection[str]) -> bool:
     """Whether loading the model reads this file, apart from the main weights and the model's own code."""
-    if is_in_part(name):
+    if is_in_part(name, parts):
         return matches(name.rpartition("/")[2], (*SETTINGS, *PREPROCESSING, MAIN_WEIGHTS))
     return matches(name, (*SETTINGS, *PREPROCESSING))
 
 
 def anonymous(names: Iterable[str]) -> list[str]:
-    """Files by their folder or their kind, as one's own names are private. Weights keep theirs."""
+    """Files by their folder or their kind, as one's own names are private. Usual weights keep theirs."""
 
     def hide(path: PurePosixPath) -> str:
-        if path.suffix in _WEIGHT_SUFFIXES and len(path.parts) <= 2:
+        if path.suffix in _WEIGHT_SUFFIXES and _USUAL_WEIGHTS.match(path.name) and len(path.parts) <= 2:
             return path.as_posix()
-        return f"{path.parts[0]}/" if path.parent.name else f"*{path.suffix}"
+        if path.parent.name:
+            return f"{path.parts[0]}/"
+        return f"*{path.suffix}" if _USUAL_SUFFIX.fullmatch(path.suffix) else "*"
 
     return sorted({name if name.endswith("/") else hide(PurePosixPath(name)) for name in names})

@@ -11,9 +11,11 @@ from .filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX_SUFFIX, MA
 from .files import read_json, stamp
 from .shards import PICKLE_ADVICE, PICKLE_SUFFIXES, SUFFIX
 
-_CLASS_NAMED = re.compile(r'"(\w+)\.[A-Z]\w*"')  # in a configuration, as "module.Class"
+_CLASS_NAMED = re.compile(r'"([\w-]+)\.[a-z_]*[A-Z]\w*"')  # in a configuration, as "module.Class"
 _MODULE_IMPORTED = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 _FILE_NAMED = re.compile(r"""["']([\w.-]+\.(?:txt|json|model|tiktoken))["']""")
+_PART_LISTED = re.compile(r'"path":\s*"(\w[\w.-]*)"')  # in modules.json
+_MODULE_FOLDER = re.compile(r"\d\d?_(Transformer|Pooling|Dense|Normalize)|(query|document)_\d_\w+")
 
 
 class Folder:
@@ -35,6 +37,17 @@ class Folder:
 
     def get_all(self, names: Iterable[str]) -> list[Path]:
         return [*map(self.get, names)]
+
+    def parts(self) -> set[str]:
+        """The folders with more of the model: modules of sentence-transformers, or a second tokenizer."""
+        folders = {name.partition("/")[0] for name in self.names if "/" in name}
+        parts = set(filter(_MODULE_FOLDER.fullmatch, folders))
+        if any(name.endswith("processor_config.json") and "/" not in name for name in self.names):
+            parts |= {name for name in folders if name.endswith("_tokenizer")}
+        if self.has(filenames.MODULES):
+            modules = self.get(filenames.MODULES).read_text(encoding="utf-8", errors="replace")
+            parts.update(_PART_LISTED.findall(modules))
+        return parts
 
 
 def list_files(path: Path) -> list[str]:
@@ -63,14 +76,17 @@ def choose_files(folder: Folder) -> ModelFiles:
     config = read_json(folder.get(CONFIG)) if folder.has(CONFIG) else {}
     chosen = _choose_weights(folder, config)
     index = next((name for name in chosen if name.endswith(INDEX_SUFFIX)), None)
-    weight_map = _read_weight_map(folder.get(index)) if index and folder.has(index) else {}
+    weight_map = read_weight_map(folder.get(index)) if index and folder.has(index) else {}
     shards = sorted(set(weight_map.values())) or chosen
-    _require_weights(folder, shards)
+    parts = folder.parts()
+    _require_weights(folder, shards, parts)
 
-    side = {
-        name for name in folder.names if filenames.is_loaded(name) or filenames.matches(name, filenames.CARD)
-    }
+    side = {name for name in folder.names if filenames.is_loaded(name, parts)}
+    if broken := sorted(name for name in side if not folder.has(name)):
+        raise FileNotFoundError(f"{folder} has only a broken link in place of {', '.join(broken)}")
+    side.update(filter(filenames.is_card, folder.names))
     side |= {index} if index else set()
+    side |= {filenames.MISTRAL_CONFIG} if shards[0].startswith(filenames.MISTRAL_WEIGHTS) else set()
     side |= {ADAPTER_WEIGHTS} if ADAPTER_CONFIG in side else set()
     side = {name for name in side if folder.has(name) and name not in shards}
     side |= _own_code(folder, [name for name in side if name.endswith(("config.json", filenames.MODULES))])
@@ -98,7 +114,7 @@ def _choose_weights(folder: Folder, config: Mapping[str, Any]) -> list[str]:
     return indexes or files
 
 
-def _read_weight_map(index: Path) -> dict[str, str]:
+def read_weight_map(index: Path) -> dict[str, str]:
     """The name of the shard that holds each tensor."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -111,14 +127,14 @@ def _read_weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
-def _require_weights(folder: Folder, shards: list[str]) -> None:
+def _require_weights(folder: Folder, shards: list[str], parts: set[str]) -> None:
     if missing := [name for name in shards if not folder.has(name)]:
         raise FileNotFoundError(f"{folder} is missing {', '.join(missing)}, which should hold weights")
     pickles = [name for name in folder.names if name.endswith(PICKLE_SUFFIXES)]
     if not shards:
         advice = f", only {pickles[0]}: {PICKLE_ADVICE}" if pickles else ""
         raise ValueError(f"{folder} holds no {SUFFIX} file{advice}")
-    for name in filter(filenames.is_in_part, pickles):
+    for name in (name for name in pickles if filenames.is_in_part(name, parts)):
         part, _, leaf = name.rpartition("/")
         if leaf == filenames.PICKLED_WEIGHTS and not folder.has(f"{part}/{MAIN_WEIGHTS}"):
             raise ValueError(f"{folder} has a part of its model only as {name}: {PICKLE_ADVICE}")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from . import filenames
-from .filenames import CONFIG, MAIN_INDEX, MAIN_WEIGHTS, MODULES, PICKLED_WEIGHTS
+from .filenames import CONFIG, MAIN_INDEX, MAIN_WEIGHTS, PICKLED_WEIGHTS
 from .files import read_json
 from .folder import Folder, list_files
 from .shards import PICKLE_SUFFIXES, SUFFIX
@@ -19,6 +19,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NOT_ALLOWED, _NOT_FOUND = (401, 403), 404
 _DOWNLOADS_AT_ONCE = 8
 _WEIGHTS = (MAIN_WEIGHTS, MAIN_INDEX, PICKLED_WEIGHTS, filenames.ADAPTER_WEIGHTS, filenames.REPORT)
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+)
 
 
 def is_hub_name(name: str) -> bool:
@@ -90,18 +96,21 @@ class _Repository(Folder):
     def _usual_files(self) -> list[str]:
         globs = (*filenames.SETTINGS, *filenames.PREPROCESSING, *filenames.CARD, *_WEIGHTS)
         names = [glob for glob in globs if not re.search(r"[*\[]", glob)]
-        if self.has(MODULES):
-            parts = re.findall(r'"path":\s*"(\w+)"', self.get(MODULES).read_text(encoding="utf-8"))
-            names += [f"{part}/{leaf}" for part in parts for leaf in (CONFIG, MAIN_WEIGHTS, PICKLED_WEIGHTS)]
+        leaves = CONFIG, MAIN_WEIGHTS, PICKLED_WEIGHTS
+        names += [f"{part}/{leaf}" for part in self.parts() for leaf in leaves]
         return sorted(filter(self.has, names))
 
 
 def _require_preprocessing(cached: Folder, name: str) -> None:
     """Loading a model caches only its configuration and weights, and no list says what else it has."""
+    from huggingface_hub import try_to_load_from_cache
+
     config = read_json(cached.get(CONFIG)) if cached.has(CONFIG) else {}
-    if "model_type" in config and not any(
-        filenames.matches(n, filenames.PREPROCESSING) for n in cached.names
-    ):
+    found = [each for each in cached.names if filenames.matches(each, filenames.PREPROCESSING)]
+    # The cache notes a file that the hub was asked for and lacks. A tokenizer of bytes has only settings.
+    if try_to_load_from_cache(name, "tokenizer.json", revision=cached.path.name) is None:
+        found = [each for each in found if not filenames.matches(each, _TOKENIZER_SETTINGS)]
+    if "model_type" in config and not found:
         raise FileNotFoundError(
             f"the hub cannot be reached, and the cache lacks {name}'s tokenizer.json, tokenizer_config.json "
             f"or preprocessor_config.json; go online or, if it has none, name the folder {cached.path}"

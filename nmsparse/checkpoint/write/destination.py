@@ -33,13 +33,13 @@ from ..read.filenames import (
     report_path,
 )
 from ..read.files import checksum, read_json, require_unchanged
-from ..read.folder import list_files
+from ..read.folder import Folder, list_files, read_weight_map
 from ..read.history import Report, read_report
 from ..read.shards import SUFFIX, Shard
 from ..read.source import Checkpoint
 from .privacy import public_report
 
-_ADAPTER = ("adapter_config.json", "adapter_model.*")
+_ADAPTER = (filenames.ADAPTER_CONFIG, filenames.ADAPTER_WEIGHTS, "adapter_model.bin")
 _OLD_WEIGHTS = (
     *(MAIN_WEIGHTS, MAIN_INDEX, f"model-*-of-*{SUFFIX}", "tf_model.h5", "flax_model.msgpack"),
     *(PICKLED_WEIGHTS, f"{PICKLED_WEIGHTS}.index.json", "pytorch_model-*-of-*.bin"),
@@ -227,13 +227,17 @@ class Destination:
     def _older_model(self) -> Iterator[Path]:
         """What a loader reads, and whatever else an earlier job wrote here and nobody has changed."""
         yield from (path for glob in _OLD_WEIGHTS for path in self.path.glob(glob))
+        with suppress(FileNotFoundError, ValueError):
+            yield from (self.path / name for name in set(read_weight_map(self.path / MAIN_INDEX).values()))
         written = {}
         with suppress(FileNotFoundError, ValueError, TypeError):
             written = dict(read_json(self.report).get("files", {}))
-        for name in list_files(self.path):
+        names = list_files(self.path)
+        parts = Folder(self.path, names).parts()
+        for name in names:
             path = self.path / name
             if path.is_file() and (
-                filenames.is_loaded(name) or (name in written and checksum(path) == written[name])
+                filenames.is_loaded(name, parts) or (name in written and checksum(path) == written[name])
             ):
                 yield path
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..read.filenames import CARD, matches
+from ..read.filenames import is_card
 from ..read.files import checksum
 from ..read.history import Report
 from ..read.selection import Sparsity
@@ -29,7 +29,7 @@ def fingerprint(source: Checkpoint, sparse: Mapping[str, Sparsity], settings: Ma
         starts = (next(entry.chunks(_SAMPLE_BYTES), b"") for entry in shard.entries)
         samples[source.name_of(shard)] = zlib.crc32(b"".join(starts))
     unused = {shard.path for shard in source.shards}
-    unused |= {source.path / name for name in source.side_files if matches(name, CARD)}
+    unused |= {source.path / name for name in source.side_files if is_card(name)}
     others = {os.path.relpath(p, source.path): checksum(p) for p in source.stamps if p not in unused}
     shards: dict[str, Any] = {source.name_of(shard): source.stamps[shard.path][:2] for shard in source.shards}
     place = source.origin["source"] or os.fspath(source.path.resolve())

@@ -8,7 +8,8 @@ from ..read.history import Report
 from ..read.hub import is_hub_name
 
 # Libraries note in their configurations where a model or a tokenizer was loaded from.
-_PATH_KEYS = ("name_or_path", "_file")
+_ORIGIN_KEYS = ("name_or_path", "_name_or_path")
+_FILE_KEYS = ("_file", "cache_dir")
 
 
 def public_report(report: Report) -> Report:
@@ -21,16 +22,26 @@ def public_report(report: Report) -> Report:
     return public
 
 
-def without_paths(config: Any) -> Any:
-    """A configuration without its notes of local paths. No loader needs them."""
+def without_paths(config: Any, *, has_own_code: bool = False) -> Any:
+    """A configuration without its notes of local paths."""
     if not isinstance(config, dict):
         return config
-    return {key: without_paths(value) for key, value in config.items() if not _is_path(key, value)}
+    has_own_code |= "auto_map" in config
+    return {
+        key: without_paths(value, has_own_code=has_own_code)
+        for key, value in config.items()
+        if not (isinstance(value, str) and value and _is_path(key, value, has_own_code))
+    }
 
 
-def _is_path(key: str, value: object) -> bool:
-    is_text = key.endswith(_PATH_KEYS) and isinstance(value, str)
-    return is_text and any(mark in str(value) for mark in "/\\") and not is_hub_name(str(value))
+def _is_path(key: str, value: str, has_own_code: bool) -> bool:
+    """A relative path can look like a hub name, so one stays only where a loader may follow it."""
+    if key in _ORIGIN_KEYS and not has_own_code:
+        return True
+    has_folder = "/" in value or "\\" in value
+    return has_folder and (
+        key.endswith(_FILE_KEYS) or (key.endswith(_ORIGIN_KEYS) and not is_hub_name(value))
+    )
 
 
 def _without_path(run: dict[str, Any]) -> dict[str, Any]:
