@@ -14,7 +14,7 @@ from .trace.runner import Runner
 
 
 class InMemory(Output):
-    """A weight waits for `finish` while its dense values are aimed at, by distillation or another block."""
+    """A weight waits for `finish` if distillation or another block still needs its dense values."""
 
     def __init__(self, runner: Runner, errors: Errors, *, is_distilled: bool) -> None:
         self._tensors, self._errors, self._is_distilled = runner.in_blocks, errors, is_distilled

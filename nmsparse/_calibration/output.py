@@ -18,7 +18,7 @@ class Output(Snapshots, abc.ABC):
 
     @abc.abstractmethod
     def write(self, block: str, results: Mapping[str, Result]) -> None:
-        """Take a block's pruned weights. The model must stay dense for as long as it is aimed at."""
+        """Take a block's pruned weights. Dense weights that later work compares with must stay unchanged."""
 
     @abc.abstractmethod
     def read_dense(self, names: Collection[str]) -> State:

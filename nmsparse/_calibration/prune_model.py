@@ -31,8 +31,8 @@ def prune_model(
     """Prune the linear layers and experts in the blocks of a Hugging Face text model, in place.
 
     The layers go through `prune_layer` in the order in which they run, and each makes up for the errors
-    that those before it cause on `text`. Returns, for each pruned weight, the squared error of the layer's
-    output over its square. The result's attribute ``left_dense`` has the reason for each matrix that was not
+    that those before it cause on `text`. Returns, for each pruned weight, the squared relative error of the
+    layer's output. The result's attribute ``left_dense`` has the reason for each matrix that was not
     pruned, and ``by_magnitude`` has the weights that too few tokens reached.
 
     Parameters

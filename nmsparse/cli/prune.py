@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--packed", action="store_true", help="store only the kept weights; load with nmsparse.transformers")
     add("--solver", choices=SOLVERS, type=str.lower, default="exact", help="of the masks (default: exact)")
     add("--dry-run", action="store_true", help="list each tensor and what would happen to it; write nothing")
-    add("--plot", type=Path, metavar="FILE", help="draw the result to a .png, .svg or .pdf file")
+    add("--plot", type=Path, metavar="FILE", help="draw the result to a .png, .jpg, .svg or .pdf file")
     add("--scheduler", metavar="ADDRESS", help="prune shards on a Dask cluster that sees SRC and DST")
 
     add = parser.add_argument_group(

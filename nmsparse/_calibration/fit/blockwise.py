@@ -38,7 +38,7 @@ def prune_blocks(
 ) -> Iterator[tuple[str, dict[str, Result]]]:
     """Yield each block that has some of the `weights`, with those pruned. The model is not changed.
 
-    The `groups` of windows run through the pruned blocks and, to aim at those, the dense ones too.
+    The `groups` of windows run through the pruned blocks and the dense ones, whose outputs are the target.
     `pruned_already(names)` gives those of a block's tensors that are not to be taken from the runner.
     """
     if not weights:

@@ -47,7 +47,7 @@ class Match:
                 self.weights[name] = self._found.weights[name]._replace(scheme=scheme)
 
     def block_numbers(self) -> dict[str, int]:
-        """Of the blocks that have chosen tensors."""
+        """The place among all blocks of each one that has chosen tensors."""
         return {block: number for number, (block, own) in enumerate(self.conversions.items()) if own}
 
     def stored_names(self, name: str) -> list[str]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def open_model(checkpoint: Checkpoint) -> "MetaModel":
-    """For running it."""
+    """The model without its weights, or an error if the checkpoint cannot be run."""
     if not checkpoint.has_config:
         raise ValueError(
             f"running a model needs a folder with {CONFIG} and a tokenizer, which {checkpoint.path} is not"

@@ -89,10 +89,10 @@ class Assembly:
             for name, fields in receipt["measures"].items():
                 self._measures[name] = fields | self._measures.get(name, {})
 
-    def publish(self, job: Mapping[str, Any], skipped: Mapping[str, str], ratings: Measures) -> Report:
+    def publish(self, run: Mapping[str, Any], skipped: Mapping[str, str], ratings: Measures) -> Report:
         """Finish the job. `ratings` has the fields that earlier runs measured."""
         measures = {name: fields | ratings.get(name, {}) for name, fields in self._measures.items()}
-        report = self.report(job, skipped, measures)
+        report = self.report(run, skipped, measures)
         report["bytes"] = {
             "source": sum(self._source.stamps[shard.path][0] for shard in self._source.shards),
             "saved": sum(checksum["bytes"] for checksum in self._checksums.values()),
@@ -101,13 +101,13 @@ class Assembly:
         report["files"] = dict(sorted(files.items()))
         return self._target.publish(report)
 
-    def report(self, job: Mapping[str, Any], skipped: Mapping[str, str], measures: Measures) -> Report:
+    def report(self, run: Mapping[str, Any], skipped: Mapping[str, str], measures: Measures) -> Report:
         details = {}
         for name in self._sparse:
             details[name] = measures.get(name, {}) | {"packed": name in self._encodings}
             if name in self._left_dense:
                 details[name]["dense_because"] = self._left_dense[name]
-        return make_report(self._source, job, self._sparse, skipped, details)
+        return make_report(self._source, run, self._sparse, skipped, details)
 
     def _job(
         self, tensors: list[Tensor], output: Path, receipt: Path, metadata: dict[str, str] | None

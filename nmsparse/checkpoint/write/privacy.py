@@ -45,5 +45,5 @@ def _is_path(key: str, value: str, has_own_code: bool) -> bool:
 
 
 def _without_path(run: dict[str, Any]) -> dict[str, Any]:
-    """Only a model from the hub has a commit."""
+    """Drops a source that is a path. Only a model from the hub has a commit."""
     return run if run.get("commit") else run | {"source": None}

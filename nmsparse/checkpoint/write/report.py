@@ -11,12 +11,12 @@ from ..read.source import Checkpoint
 
 def make_report(
     source: Checkpoint,
-    job: Mapping[str, Any],
+    run: Mapping[str, Any],
     sparse: Mapping[str, Sparsity],
     skipped: Mapping[str, str],
     details: Mapping[str, Mapping[str, Any]],
 ) -> Report:
-    """`job` holds the fields that describe the run. `details` adds to each sparse tensor's entry."""
+    """`run` has the fields that describe the job. `details` adds to each sparse tensor's entry."""
     pruned, others = [], []
     for name, tensor in source.tensors.items():
         entry = {"name": name, "shape": list(tensor.shape), "dtype": tensor.dtype}
@@ -31,7 +31,7 @@ def make_report(
         "format": FORMAT,
         "version": VERSION,
         "nmsparse": __version__,
-        **job,
+        **run,
         "values": values,
         "sparsity": sum(zeros) / values if zeros else None,
         "pruned": pruned,
