@@ -64,7 +64,7 @@ PRIVATE_USERS = {
     "transformers": ("_hf/",),
     "peft": ("_hf/",),
 }
-# Our layers inherit these from nn.Module, and override the two methods as its documentation says.
+# Our layers inherit these from nn.Module, and override the methods.
 INHERITED = {"_parameters", "_buffers", "_load_from_state_dict", "_save_to_state_dict"}
 MODULE_INTERNALS = {*dir(torch.nn.Module())}
 HF_INTERNALS = re.compile(r"peft\.\w+\.|transformers\.(?!pytorch_utils\.Conv1D)\w+\.")

@@ -60,6 +60,7 @@ def prune_model(
         advice = "pass self_calibration=True" if text is None else "join documents with newlines"
         raise TypeError(f"text must be a str, got {type(text).__name__}; {advice}")
     with needs_extra("llm", "prune_model"):
+        from ..torch._pretrained import note_change
         from .choice import choose
         from .data.corpus import Corpus
         from .in_memory import InMemory
@@ -74,6 +75,7 @@ def prune_model(
     corpus = Corpus(model, tokenizer, text, options)
     runner = Runner(model, choose_device(device))
     output = InMemory(runner, errors, is_distilled=options.distill > 0)
+    note_change(model)
     calibrate(runner, corpus, weights, pruner, output, on_step)
     output.finish()
     errors.warn_of_magnitude()

@@ -10,6 +10,7 @@ from torch import nn
 from .._core.scheme import check_scheme
 from ..pruning.pruner import choose_pruner
 from ..torch._compat import tree_map_only
+from ..torch._pretrained import note_change
 from ..torch._state import named_tensors, widen, widen_all
 from ..torch.dense import check_model
 from .choice import choose
@@ -92,6 +93,7 @@ def prune_module(
         for name, result in results.items():
             errors.record(name, result)
             tensors[name].copy_(result.pruned.to_dense())
+    note_change(model)
     errors.warn_of_magnitude()
     return errors
 

@@ -1,17 +1,52 @@
-"""PEFT's internals: how a LoRA config comes to know further kinds of layer."""
+"""PEFT's internals: seeing each new adapter, and teaching a LoRA config further kinds of layer."""
 
+import functools
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
+from torch import nn
 
+from ..torch._pretrained import NO_FOLDER, was_changed
+from ..torch.layer import StructuredLinear
 from .versions import PEFT
 
 with PEFT.guard():
     from peft.tuners.lora import Linear as LoraLinear
-    from peft.tuners.tuners_utils import check_adapters_to_merge
+    from peft.tuners.tuners_utils import BaseTuner, check_adapters_to_merge
 
-__all__ = ["LoraLinear", "check_adapters_to_merge", "is_of_a_saved_adapter", "register_layers"]
+__all__ = ["LoraLinear", "check_adapters_to_merge", "is_of_a_saved_adapter", "register", "register_layers"]
+
+
+def register(around: Callable[[Any, nn.Module, str], AbstractContextManager[None]]) -> None:
+    """Run ``around(config, model, name)`` around each injection of an adapter, by whatever route."""
+    inject, add = BaseTuner.inject_adapter, PeftModel.add_adapter
+    if hasattr(inject, "knows_nmsparse"):
+        return
+
+    @functools.wraps(inject)
+    def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        _check_base(self.peft_config[adapter_name], model)
+        with around(self.peft_config[adapter_name], model, adapter_name):
+            return inject(self, model, adapter_name, *args, **kwargs)
+
+    @functools.wraps(add)
+    def add_adapter(self: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_base(peft_config, self)  # Prompt tuning injects nothing.
+        return add(self, adapter_name, peft_config, *args, **kwargs)
+
+    inject_adapter.knows_nmsparse = True  # type: ignore[attr-defined]
+    BaseTuner.inject_adapter, PeftModel.add_adapter = inject_adapter, add_adapter
+
+
+def _check_base(config: Any, model: nn.Module) -> None:
+    """An adapter must not name a folder whose model is another than the one that it is trained on."""
+    layers = (module for module in model.modules() if isinstance(module, StructuredLinear))
+    # transformers sets this on what it has loaded.
+    are_loaded = all(hasattr(next(layer.parameters()), "_is_hf_initialized") for layer in layers)
+    if (was_changed(model) or not are_loaded) and any("name_or_path" in vars(m) for m in model.modules()):
+        config.base_model_name_or_path = NO_FOLDER
 
 
 @PEFT.guard()

@@ -177,6 +177,8 @@ class Loader(HfQuantizer):
             from accelerate.hooks import add_hook_to_module
 
             add_hook_to_module(layer, dense._hf_hook)
+        for parameter in layer.parameters():
+            parameter._is_hf_initialized = True  # as on all else that comes from the folder
         model.set_submodule(path, layer.train(dense.training))
 
     def _fill(self, layer: nn.Module, name: str, dense: nn.Module) -> None:

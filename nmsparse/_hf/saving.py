@@ -7,7 +7,6 @@ A model without our layers passes through unchanged.
 import copy
 import functools
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ..packed import encodings
 from ..packed.encodings import Encoding
-from ..torch._compat import WRAPPED_CHILDREN
+from ..torch._compat import HIDDEN_CHILDREN
 from ..torch.dense import dense_weight, is_conv1d, is_dense
 from ..torch.layer import StructuredLinear
 from .layer_entries import LAYERS, describe_layer, layer_class
@@ -42,6 +41,8 @@ def register() -> None:
         with _described(self.config, _prepare(self, call.arguments)):
             return save(*call.args, **call.kwargs)
 
+    layers: Any = StructuredLinear
+    layers._is_hf_initialized = True  # Or transformers would write to the weight, as of any nn.Linear.
     save_pretrained.knows_nmsparse = True  # type: ignore[attr-defined]
     PreTrainedModel.save_pretrained = save_pretrained
 
@@ -55,7 +56,14 @@ def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
     """Put the tensors as they are stored among the arguments, and return their description."""
     skeleton = _skeleton(model)
     places = dict(skeleton.named_modules())
-    layers = _swapped_layers(model, places)
+    layers, corrections = _sort_layers(model, places)
+    given = arguments.get("state_dict")
+    if given is not None or not arguments.get("distributed_checkpoint"):
+        state = dict(model.state_dict() if given is None else given)
+        for path, placeholder in corrections.items() if state else ():
+            state.pop(f"{path}.weight", None)
+            state |= {} if placeholder is None else {f"{path}.weight": placeholder}
+        arguments["state_dict"] = state
     if not layers:
         return None
     if arguments.get("distributed_checkpoint"):
@@ -64,10 +72,7 @@ def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
         )
 
     packed = {path: each for path, layer in layers.items() if (each := _encoding(path, layer, places[path]))}
-    given = arguments.get("state_dict")
-    state = arguments["state_dict"] = _as_stored(
-        model.state_dict() if given is None else given, layers, packed
-    )
+    state = arguments["state_dict"] = _as_stored(state, layers, packed)
     names = _original_names(model, state, layers) if arguments.get("save_original_format", True) else None
     if names is None:
         if not opens_under_own_names(skeleton):
@@ -93,29 +98,37 @@ def _skeleton(model: Any) -> nn.Module:
         return cls(config)
 
 
-def _swapped_layers(model: nn.Module, places: Mapping[str, nn.Module]) -> dict[str, StructuredLinear]:
-    """Our layers that stand where the model's class puts a dense one, by their names in the state dict."""
-    layers, strays = {}, []
+def _sort_layers(
+    model: nn.Module, places: Mapping[str, nn.Module]
+) -> tuple[dict[str, StructuredLinear], dict[str, Tensor | None]]:
+    """Our layers that stand where the model's class puts a dense one, and the ``weight`` of other places.
+
+    A layer that the class makes itself needs none. Where something wraps ours in a dense layer's place, as an
+    adapter does, an empty one stops ``from_pretrained`` from making it up. ``Trainer`` can still resume.
+    """
+    layers, weights = {}, dict[str, Tensor | None]()
     for name, module in model.named_modules():
-        path = ".".join(part for part in name.split(".") if part not in WRAPPED_CHILDREN)
         if not isinstance(module, StructuredLinear):
             continue
-        if path not in places:
-            strays.append(path)
-        elif is_dense(places[path]):
+        parts = [part for part in name.split(".") if part not in HIDDEN_CHILDREN]
+        path, *parents = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+        place = places.get(path)
+        if place is None:
+            weights |= {each: _placeholder(module) for each in parents if is_dense(places.get(each))}
+        elif is_dense(place):
             layers[path] = module
-        elif not isinstance(module, type(places[path])):
+        elif isinstance(place, StructuredLinear) and place.signature() == module.signature():
+            weights[path] = None
+        else:
             raise ValueError(
                 f"{path} is a {type(module).__name__}, but from_pretrained would make a "
-                f"{type(places[path]).__name__} there and drop its weights"
+                f"{type(place).__name__} there, which cannot take its weights"
             )
-    if strays:  # Trainer can still resume from such a folder.
-        warnings.warn(
-            f"the config alone gives a {type(model).__name__} no place for {len(strays)} nmsparse layers, "
-            f"such as {strays[0]}, so from_pretrained may drop them; merge or unload any adapters first",
-            stacklevel=4,
-        )
-    return layers
+    return layers, weights
+
+
+def _placeholder(layer: StructuredLinear) -> Tensor:
+    return torch.empty(0, layer.in_features, dtype=layer.weight.dtype, device="cpu")
 
 
 def _encoding(path: str, layer: Any, place: nn.Module) -> Encoding | None:
@@ -142,9 +155,7 @@ def _as_stored(
                 if f"{path}.{own}" in stored:
                     stored[f"{path}.{key}"] = stored.pop(f"{path}.{own}")
         elif state:  # It is empty on a rank that does not write.
-            stored[f"{path}.weight"] = torch.empty(
-                0, layer.in_features, dtype=layer.weight.dtype, device="cpu"
-            )
+            stored[f"{path}.weight"] = _placeholder(layer)
     return stored
 
 

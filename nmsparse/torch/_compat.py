@@ -27,9 +27,14 @@ _is_in_dispatch_mode = TORCH.find("torch.utils._python_dispatch:is_in_torch_disp
 _is_in_transform = TORCH.find("torch._C:_are_functorch_transforms_active")
 _is_in_jit_trace = TORCH.find("torch._C:_is_tracing")
 
+COMPILES_SUBCLASSES = torch.__version__ >= "2.13"
+"""Whether compiled code can make a tensor subclass that has attributes. In 2.6 it cannot."""
+
 FSDP1_CHILD = "_fsdp_wrapped_module"
-WRAPPED_CHILDREN = ("_checkpoint_wrapped_module", FSDP1_CHILD)
+HIDDEN_CHILDREN = ("_checkpoint_wrapped_module", FSDP1_CHILD)
 """Parts of a module's name that a state dict's keys leave out."""
+WRAPPER_CHILDREN = ("module", "_orig_mod", *HIDDEN_CHILDREN)
+"""Those, and the parts that DDP and ``torch.compile`` add."""
 
 
 def is_traced() -> bool:
@@ -60,8 +65,19 @@ def listed_parameters(owner: nn.Module, name: str, count: int) -> Sequence[Tenso
 
 @TORCH.guard()
 def version_of(tensor: Tensor) -> int:
-    """It rises with each write in place."""
-    return tensor._version
+    """It rises with each write in place, except for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """``torch.compiler.assume_constant_result``, which would import the whole compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of. ``torch.compile`` can trace it, which the guard would prevent."""
+    return tensor._base
 
 
 @TORCH.guard()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..kronecker import factorize, monarch_patterns
 from ..kronecker.patterns import check_chain, matrix_shape
+from . import _signature
 from ._compat import is_autocast_on, listed_parameters
 from ._guide import Guide, follow_checkpoint
 from ._mask import Mask
@@ -85,10 +86,14 @@ class KSLinear(StructuredLinear):
     def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [] if self.masks is None else list(zip(self.masks, self.factors, strict=True))
 
-    def scheduled_weight(self) -> Tensor | None:
-        if self.guide is not None and self.guide.is_active:
-            return self.guide.weight
-        return super().scheduled_weight()
+    def signature(self) -> int:
+        return _signature.encode(
+            _signature.CHAIN if self.masks is None else _signature.MASKED_CHAIN, len(self.patterns)
+        )
+
+    def scheduled_weights(self) -> Sequence[Tensor]:
+        is_guided = self.guide is not None and self.guide.is_active
+        return self._weights() if is_guided else super().scheduled_weights()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, patterns={list(self.patterns)}"
@@ -96,7 +101,7 @@ class KSLinear(StructuredLinear):
     def _masked(self, factors: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.masks is None:
             return factors
-        return [mask(w) for mask, w in zip(self.masks, factors, strict=True)]
+        return [mask.forward(w) for mask, w in zip(self.masks, factors, strict=True)]
 
     def _weights(self) -> Sequence[Tensor]:
         guides = [self.guide.weight] if self.guide is not None and self.guide.is_active else []

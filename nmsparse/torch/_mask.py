@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.checks import check_integer, check_pattern
 from ..masks import is_transposable, transposable_mask
+from ._mask_buffers import MaskOwner
 from ._sharded import assign, gather
 
 
@@ -23,13 +24,12 @@ class Descent(NamedTuple):
         return self.first - (self.first - self.last) * self.step // self.steps
 
 
-class Mask(nn.Module):
+class Mask(MaskOwner):
     """Masks a matrix, or the b×c blocks of a Kronecker-sparse factor.
 
     ``age`` and ``descent`` are buffers, since PyTorch sends nothing else of a checkpoint from rank to rank.
     """
 
-    keep: Tensor
     age: Tensor
     descent: Tensor | None
     schedule: Descent | None = None
@@ -50,8 +50,16 @@ class Mask(nn.Module):
         self._register_counters(age=0)
 
     @property
+    def keep(self) -> Tensor:
+        return self._plain_buffer("keep")
+
+    @property
     def is_scheduled(self) -> bool:
-        return self.refresh_every is not None or (self.schedule is not None and self.n > self.schedule.last)
+        return self.refresh_every is not None or self.is_narrowing
+
+    @property
+    def is_narrowing(self) -> bool:
+        return self.schedule is not None and self.n > self.schedule.last
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.refresh_every is None:

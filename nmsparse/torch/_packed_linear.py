@@ -1,24 +1,24 @@
 """A linear layer that stores, multiplies and trains only the kept weights of an N:M matrix."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import MAX_M
 from .._core.scheme import Scheme
 from ..masks import nm_mask
 from ..packed import NMMatrix, pack
 from ..packed.encodings import encoding_for
 from ..packed.layout import check_layout
+from . import _signature
 from ._compat import is_autocast_on
 from ._mask import lossless_mask
-from ._ops.autograd import autocast, refuse_forward_mode
-from ._ops.packed import kept_positions, nm_matmul, nm_unpack
-from ._sharded import assign, broadcast
+from ._ops.autograd import autocast, is_exporting_onnx, refuse_forward_mode
+from ._ops.packed import kept_positions, nm_matmul, nm_unpack, standard_gather, standard_unpack
+from ._scheme_choice import choose_scheme, kept_per_group
+from ._sharded import assign, broadcast, is_sharded
 from ._sparse_linear import TransposableSparseLinear
 from .dense import dense_weight, materialize, reset_bias
 from .layer import StructuredLinear
@@ -49,8 +49,6 @@ class PackedLinear(StructuredLinear):
     (torch.Size([16, 16]), torch.Size([5, 16]))
     """
 
-    bitmap: Tensor
-
     def __init__(
         self,
         in_features: int,
@@ -72,20 +70,17 @@ class PackedLinear(StructuredLinear):
         self.reset_parameters()
 
     @classmethod
-    def from_dense(cls, dense: nn.Module, *, n: int = 2, m: int = 4, transposable: bool = True) -> Self:
-        """Prune an ``nn.Linear`` or a GPT-2 ``Conv1D`` by magnitude; one already pruned stays as it is."""
+    def from_dense(
+        cls, dense: nn.Module, *, n: int | None = None, m: int | None = None, transposable: bool | None = None
+    ) -> Self:
+        """Prune an ``nn.Linear`` or a GPT-2 ``Conv1D`` by magnitude; by default to transposable 2:4.
+
+        For what is not given, a layer that is already pruned keeps its own pattern, and so all its weights.
+        """
         weight = dense_weight(dense).detach()
-        layer = cls._replacing(dense, weight, n=n, m=m, transposable=transposable)
+        layer = cls._replacing(dense, weight, **choose_scheme(weight, n, m, transposable)._asdict())
         if not weight.is_meta:
-            keep = layer._choose(weight)
-            if (weight == 0).sum() * MAX_M >= weight.numel() and weight.masked_fill(keep, 0).any():
-                kind = "transposable " if transposable else ""
-                warnings.warn(
-                    f"a layer that was pruned to another pattern loses weights at {kind}{n}:{m}; "
-                    "to keep them, pass its own n, m and transposable",
-                    stacklevel=2,
-                )
-            layer._store(weight, keep)
+            layer._store(weight, layer._choose(weight))
         return layer
 
     @classmethod
@@ -98,6 +93,11 @@ class PackedLinear(StructuredLinear):
         if not weight.is_meta:
             layer._store(weight, masked.mask.keep)
         return layer
+
+    @property
+    def bitmap(self) -> Tensor:
+        """The mask, at a bit for each entry."""
+        return self._plain_buffer("bitmap")
 
     @property
     def scheme(self) -> Scheme:
@@ -136,9 +136,14 @@ class PackedLinear(StructuredLinear):
 
     def kept_entries(self, left: Tensor, right: Tensor) -> Tensor:
         """The values of ``left @ right`` under the layer's mask, without forming that product."""
+        if is_exporting_onnx():
+            return standard_gather(left @ right, *self._constants())
         # They are the weight gradient for the inputs `right` and the output gradients `left.T`.
         unread = right.new_zeros(()).expand(self.values.shape)
         return nm_matmul.gradients((right, unread), self._constants(), left.T, (False, True))[1]
+
+    def signature(self) -> int:
+        return _signature.encode(_signature.PACKED, self.n, self.m)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, n={self.n}, m={self.m}, transposable={self.transposable}"
@@ -164,24 +169,42 @@ class PackedLinear(StructuredLinear):
         self.bitmap.copy_(packed.bitmap)
 
     def _constants(self) -> tuple[Any, ...]:
-        return self._buffers["bitmap"], self.in_features, self.n, self.m, self.transposable
+        return self._plain_buffer("bitmap"), self.in_features, self.n, self.m, self.transposable
 
     def _weights(self) -> Sequence[Tensor]:
         return [self.values]
 
     def _matrix(self, *weights: Tensor) -> Tensor:
         refuse_forward_mode(*weights)
-        return nm_unpack(*weights, *self._constants())
+        unpack = standard_unpack if is_exporting_onnx() else nm_unpack
+        return unpack(*weights, *self._constants())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         encoding = encoding_for((self.out_features, self.in_features), self.scheme)
+        is_signed = prefix + "weight" in state and state[prefix + "weight"].ndim == 0
         for own, stored in encoding.keys("weight").items():
-            if prefix + stored in state and prefix + own not in state and state[prefix + stored].numel():
+            tensor = state.get(prefix + stored)
+            if tensor is not None and tensor.ndim > 1 and tensor.numel() and prefix + own not in state:
                 state[prefix + own] = state.pop(prefix + stored)
-        bitmap = state.get(prefix + "bitmap")
+        self._check_signature(state, prefix)
+        values, bitmap = state.get(prefix + "values"), state.get(prefix + "bitmap")
         if bitmap is not None and not bitmap.is_meta:
             self._check_bitmap(bitmap, prefix)
+            if not is_signed and values is not None and values.shape == self.values.shape:
+                self._check_unused_slots(values, bitmap, prefix)
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_unused_slots(self, values: Tensor, bitmap: Tensor, prefix: str) -> None:
+        """Without a signature, only these show that the values were laid out for smaller groups."""
+        if is_sharded(values) or values.is_meta:
+            return
+        counts = kept_per_group(kept_positions(bitmap.to(values.device), self.in_features), self.m)
+        is_unused = torch.arange(self.n, device=values.device) >= counts[:, :, None]
+        if values[is_unused.flatten(1)].any():
+            raise ValueError(
+                f"{prefix}values in the state dict were not packed as {self.n}:{self.m}; "
+                "build the layer with the pattern that it was saved with"
+            )
 
     def _check_bitmap(self, bitmap: Tensor, prefix: str) -> None:
         shape = self.out_features, self.in_features

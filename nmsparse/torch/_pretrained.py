@@ -1,7 +1,6 @@
-"""Seeing to it that transformers never saves our layers without knowing them.
+"""Loading ``nmsparse.transformers`` once a process has both transformers' models and something of ours.
 
-It would store their tensors under names that it ignores on loading, and make up the weights that it misses.
-So ``nmsparse.transformers`` is loaded once a process has both one of our layers and transformers' models.
+Without it, ``save_pretrained`` would write a folder that does not load, and PEFT would know nothing of masks.
 """
 
 import contextlib
@@ -12,18 +11,32 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+NO_FOLDER = "(a model that nmsparse changed in memory: load it yourself, for PeftModel.from_pretrained)"
+"""What an adapter names as its base. Loaders that look for that quote it in their errors."""
+_CHANGED = "changed_by_nmsparse"
 
-def prepare_saving() -> None:
-    """Call it for each new layer."""
+
+def load_support() -> None:
+    """Now, or when a model of transformers comes."""
     if _model_class() is None:
         _wait_for_a_model()
     else:
-        _load_support()
+        _import_support()
 
 
-def saves_our_layers(model: nn.Module) -> bool:
-    """Whether the model's ``save_pretrained`` is one that ``nmsparse.transformers`` has taught."""
-    return any(hasattr(vars(cls).get("save_pretrained"), "knows_nmsparse") for cls in type(model).__mro__)
+def note_change(model: nn.Module) -> None:
+    """Its weights are no longer those of the folder that it came from, so no adapter may name that."""
+    for module in model.modules():
+        if module is model or "name_or_path" in vars(module):
+            vars(module)[_CHANGED] = True
+        for config in vars(module).get("peft_config", {}).values():
+            config.base_model_name_or_path = NO_FOLDER
+    if _model_class() is not None:
+        _import_support()
+
+
+def was_changed(model: nn.Module) -> bool:
+    return any(_CHANGED in vars(module) for module in model.modules())
 
 
 def _model_class() -> type | None:
@@ -34,12 +47,12 @@ def _model_class() -> type | None:
 def _wait_for_a_model() -> None:
     def notice(parent: nn.Module, name: str, child: Any) -> None:
         if _model_class() is not None:
-            _load_support()
+            _import_support()
 
     register_module_module_registration_hook(notice)
 
 
 @functools.cache
-def _load_support() -> None:
+def _import_support() -> None:
     with contextlib.suppress(ImportError):  # The layers also serve a transformers that is too old for it.
         sys.modules["nmsparse"].transformers  # noqa: B018 (a lazy re-export)

@@ -7,10 +7,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from . import _signature
 from ._compat import is_traced
 from ._mask import Mask
 from ._ops import tensor_cores
-from ._ops.autograd import autocast, refuse_forward_mode
+from ._ops.autograd import autocast, is_exporting_onnx, refuse_forward_mode
+from ._scheme_choice import choose_scheme
 from .dense import dense_weight, materialize, reset_bias
 from .layer import StructuredLinear
 
@@ -63,9 +65,16 @@ class TransposableSparseLinear(StructuredLinear):
         self.reset_parameters()
 
     @classmethod
-    def from_dense(cls, dense: nn.Module, **options: Any) -> Self:
-        """Prune an ``nn.Linear`` or a GPT-2 ``Conv1D`` by magnitude; one already pruned stays as it is."""
+    def from_dense(
+        cls, dense: nn.Module, *, n: int | None = None, m: int | None = None, **options: Any
+    ) -> Self:
+        """Prune an ``nn.Linear`` or a GPT-2 ``Conv1D`` by magnitude; by default to 2:4.
+
+        Without ``n`` and ``m``, a layer that is already pruned keeps its pattern and all its weights. If that
+        is not transposable, it is an error.
+        """
         weight = dense_weight(dense)
+        options["n"], options["m"], _ = choose_scheme(weight, n, m, transposable=True)
         out_features, in_features = weight.shape
         layer = cls(in_features, out_features, dense.bias is not None, "meta", weight.dtype, **options)
         materialize(layer, dense, {"unmasked": weight})
@@ -80,7 +89,7 @@ class TransposableSparseLinear(StructuredLinear):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"x has shape {tuple(x.shape)}, but the layer needs (..., {self.in_features})")
-        x, weight = autocast(x, self.mask(self.unmasked))
+        x, weight = autocast(x, self._matrix(self.unmasked))
         if not self._suits_tensor_cores(x, weight):
             return nn.functional.linear(x, weight, self.bias)
         refuse_forward_mode(x, weight)
@@ -92,6 +101,9 @@ class TransposableSparseLinear(StructuredLinear):
         y = y.view(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
+    def signature(self) -> int:
+        return _signature.encode(_signature.MASKED)
+
     def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         return [(self.mask, self.unmasked)]
 
@@ -101,6 +113,7 @@ class TransposableSparseLinear(StructuredLinear):
             and x.dtype == weight.dtype
             and tensor_cores.is_eligible(x)
             and tensor_cores.gains(x.numel() // self.in_features, weight, self.keep_compressed)
+            and not is_exporting_onnx()
         )
 
     def _load_from_state_dict(self, *args: Any) -> None:
@@ -111,4 +124,4 @@ class TransposableSparseLinear(StructuredLinear):
         return [self.unmasked]
 
     def _matrix(self, *weights: Tensor) -> Tensor:
-        return self.mask(*weights)
+        return self.mask.forward(*weights)  # FlopCounterMode's hooks cannot take a parameter as an input.

@@ -1,7 +1,6 @@
 """Replacing a model's linear layers, and putting plain ones back."""
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,8 @@ import torch
 from torch import nn
 
 from .._core.name_filter import NameFilter
-from ._pretrained import saves_our_layers
+from ._pretrained import note_change
+from ._step_checks import note_replacement
 from .dense import check_model, count_owners, has_trainable_weight, is_conv1d, is_dense, obstacle
 from .layer import StructuredLinear
 
@@ -44,7 +44,10 @@ class SwapReport:
         return "\n".join(lines + [f"{name}: left alone ({reason})" for name, reason in self.skipped.items()])
 
     def restore(self) -> None:
-        """Put layers of the original classes back, with the present weights, for use without nmsparse."""
+        """Put layers of the original classes back, with the present weights, for use without nmsparse.
+
+        They have new parameters, so further training needs a new optimiser.
+        """
         present = [self._model.get_submodule(swap.names[0]) for swap in self._swaps]
         restored = [
             (swap.names, _restored(swap, layer))
@@ -107,13 +110,7 @@ def swap_linear_layers(
         raise ValueError(f"no layer was swapped:\n{report}")
     for swap in swaps:
         _install(model, swap.names, swap.layer)
-    is_ours = any(isinstance(swap.layer, StructuredLinear) for swap in swaps)
-    if is_ours and hasattr(model, "save_pretrained") and not saves_our_layers(model):
-        warnings.warn(
-            f"call restore() before this {type(model).__name__}'s save_pretrained, or the swapped layers "
-            "will not load: only the models of a transformers that suits the llm extra can store them",
-            stacklevel=2,
-        )
+    note_change(model)
     return report
 
 
@@ -154,5 +151,10 @@ def _count_parameters(layer: nn.Module) -> int:
 
 
 def _install(model: nn.Module, names: list[str], layer: nn.Module) -> None:
+    old = model.get_submodule(names[0])
+    if layer is not old:
+        note_replacement(old, layer)
+        for parameter in {*old.parameters()} - {*layer.parameters()}:
+            parameter.grad = None
     for name in names:
         model.set_submodule(name, layer)

@@ -11,7 +11,7 @@ from ._compat import relist_parameters
 from ._guide import RAMPS, Guide
 from ._ks_linear import KSLinear
 from ._mask import Descent
-from ._reminder import release, watch
+from ._step_checks import expect_advance, note_advance
 from .dense import check_model
 from .layer import StructuredLinear
 
@@ -56,7 +56,7 @@ def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"
         if layer.guide is None:
             layer.guide = Guide(weight)
         layer.guide.start(weight, 0, steps, ramp)
-        watch(layer)
+        expect_advance(layer)
 
 
 def prune_gradually(model: nn.Module, n: int, steps: int) -> None:
@@ -90,7 +90,7 @@ def prune_gradually(model: nn.Module, n: int, steps: int) -> None:
         )
     for layer, mask in chosen:
         mask.follow(Descent(0, steps, mask.n, n))
-        watch(layer)
+        expect_advance(layer)
 
 
 def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
@@ -105,7 +105,7 @@ def advance(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
         if isinstance(layer, Guide) and layer.is_active:
             guides.append(layer)
         elif isinstance(layer, StructuredLinear):
-            release(layer)
+            note_advance(layer)
             if isinstance(layer, KSLinear) and layer.loaded_parts:
                 layer.loaded_parts = frozenset()
             for mask, weight in layer.masked_parameters():

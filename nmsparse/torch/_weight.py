@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from ._compat import (
+    COMPILES_SUBCLASSES,
     DisableTorchFunctionSubclass,
+    base_of,
+    constant_when_compiled,
     is_alias_of,
     make_wrapper_subclass,
     schema_of,
@@ -27,8 +30,36 @@ _METHODS = ("size", "dim", "numel", "element_size", "is_floating_point", "__len_
 _DESCRIPTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in _PROPERTIES] + [getattr(Tensor, name) for name in _METHODS]
 )
-# These change no number, but a layer would not notice them either.
-_SETTINGS = frozenset({"__set__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"})
+_OPERATIONS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "matmul")
+# The hooks change no number, but a layer would not notice them either.
+_WRITES = {"__set__", "__setitem__", "register_hook", "register_post_accumulate_grad_hook"}
+_WRITES |= {f"__i{operation}__" for operation in _OPERATIONS}
+
+
+@constant_when_compiled
+def _is_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+
+
+@constant_when_compiled
+def _detaches(func: Any) -> bool:
+    return func in (torch.detach, Tensor.detach, Tensor.data.__get__)
+
+
+@constant_when_compiled
+def _is_getter(func: Any) -> bool:
+    """After a graph break, the compiler fails if an attribute such as ``.T`` gives a new subclass."""
+    return getattr(func, "__name__", "") == "__get__"
+
+
+def _refuse_write(cls: type, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    targets = [kwargs.get("out")]
+    if _is_write(func) or kwargs.get("inplace"):
+        targets.append(args[0] if args else kwargs.get("tensor"))
+    for target in targets:
+        if any(isinstance(each, cls) for each in (target if isinstance(target, (list, tuple)) else [target])):
+            raise RuntimeError(WRITE_ERROR)
 
 
 class ReadOnly(Tensor):
@@ -42,6 +73,7 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _refuse_write(ReadOnly, func, args, kwargs or {})
         sources: list[tuple[Tensor, int]] = []
 
         def unwrap(tensor: ReadOnly) -> Tensor:
@@ -52,10 +84,8 @@ class ReadOnly(Tensor):
         def protect(result: Any) -> Any:
             if isinstance(result, np.ndarray) and result.base is not None:
                 result.flags.writeable = False
-            elif type(result) is Tensor and any(is_alias_of(result, t) for t, _ in sources):
-                view = result.as_subclass(ReadOnly)
-                view._plain = result
-                return view
+            elif isinstance(result, Tensor) and any(is_alias_of(result, t) for t, _ in sources):
+                return read_only(result)
             return result
 
         args, kwargs = tree_map_only(ReadOnly, unwrap, (args, kwargs or {}))
@@ -71,14 +101,14 @@ class LazyWeight(ReadOnly):
     @staticmethod
     def __new__(cls, shape: tuple[int, int], matrix: Callable[..., Tensor], weights: Sequence[Tensor]) -> Any:
         self = make_wrapper_subclass(cls, shape, dtype=weights[0].dtype, device=weights[0].device)
-        vars(self).update(_matrix=matrix, _weights=weights, _plain=None)
+        vars(self).update(matrix=matrix, weights=weights, _plain=None)
         return self
 
     def plain(self) -> Tensor:
         if self._plain is None:
             # An inference tensor would have no version counter to show a write.
             with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
-                self._plain = self._matrix(*self._weights)
+                self._plain = self.matrix(*self.weights)
         return self._plain
 
     @classmethod
@@ -86,8 +116,6 @@ class LazyWeight(ReadOnly):
         if func in _DESCRIPTIONS:
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        if getattr(func, "__name__", None) in _SETTINGS:
-            raise RuntimeError(WRITE_ERROR)
         return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
@@ -96,8 +124,32 @@ class LazyWeight(ReadOnly):
         first = schema_of(func).arguments[0].alias_info
         if first and first.is_write and isinstance(args[0], cls):
             raise RuntimeError(WRITE_ERROR)
-        args, kwargs = tree_map_only(cls, lambda w: w._matrix(*w._weights).detach(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda w: w.matrix(*w.weights).detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class CompiledWeight(Tensor):
+    """``ReadOnly`` in what ``torch.compile`` can trace."""
+
+    is_nmsparse_weight = True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _refuse_write(cls, func, args, kwargs or {})
+
+        viewed = args[0].matrix if args and isinstance(args[0], cls) else None
+
+        def protect(result: Any) -> Any:
+            if viewed is None or not isinstance(result, Tensor):
+                return result
+            is_view = (
+                result is viewed or _detaches(func) or (base_of(result) is not None and not _is_getter(func))
+            )
+            return read_only(result) if is_view else result
+
+        args, kwargs = tree_map_only(cls, lambda weight: weight.matrix, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return tuple(map(protect, result)) if type(result) is tuple else protect(result)
 
 
 class _Deferred(torch.autograd.Function):
@@ -121,3 +173,19 @@ def lazy_weight(shape: tuple[int, int], matrix: Callable[..., Tensor], weights: 
     if torch.is_grad_enabled() and any(w.requires_grad for w in weights):
         return _Deferred.apply(shape, matrix, *weights)
     return LazyWeight(shape, matrix, weights)
+
+
+def read_only(matrix: Tensor) -> Tensor:
+    """A stand-in for a matrix that is already computed, or recorded by a trace."""
+    if torch.compiler.is_dynamo_compiling():
+        if not COMPILES_SUBCLASSES:
+            return matrix
+        weight = matrix.as_subclass(CompiledWeight)
+        weight.matrix = matrix
+        return weight
+    if type(matrix) is Tensor:
+        weight = matrix.as_subclass(ReadOnly)
+    else:  # A fake tensor cannot change its class.
+        weight = LazyWeight(matrix.shape, torch.clone, [matrix])
+    weight._plain = matrix
+    return weight

@@ -2,11 +2,14 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._compat import has_hooks
+from ._step_checks import note_replacement
+from .layer import StructuredLinear
 
 
 def check_model(model: nn.Module) -> None:
@@ -19,8 +22,8 @@ def is_conv1d(layer: nn.Module) -> bool:
     return _is_from_transformers(layer, "Conv1D")
 
 
-def is_dense(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or is_conv1d(layer)
+def is_dense(layer: Any) -> bool:
+    return (isinstance(layer, nn.Linear) and not isinstance(layer, StructuredLinear)) or is_conv1d(layer)
 
 
 def _is_from_transformers(layer: nn.Module, name: str) -> bool:
@@ -67,6 +70,7 @@ def materialize(layer: nn.Module, source: nn.Module, weights: dict[str, Tensor])
             layer.get_parameter(name).copy_(value).requires_grad_(has_trainable_weight(source))
         if source.bias is not None:
             layer.bias.copy_(source.bias).requires_grad_(source.bias.requires_grad)
+    note_replacement(source, layer)
 
 
 def has_trainable_weight(layer: nn.Module) -> bool:

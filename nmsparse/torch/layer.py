@@ -6,63 +6,89 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import is_traced
+from . import _signature
+from ._compat import WRAPPER_CHILDREN, is_traced
 from ._mask import Mask
-from ._pretrained import prepare_saving
-from ._reminder import watch
+from ._mask_buffers import MaskOwner
+from ._pretrained import load_support
 from ._sharded import is_sharded
-from ._weight import WRITE_ERROR, lazy_weight
+from ._step_checks import expect_advance
+from ._weight import WRITE_ERROR, LazyWeight, lazy_weight, read_only
 
 
-class StructuredLinear(nn.Module):
-    """y = x·Wᵀ + bias, where W is computed from the layer's parameters."""
+class StructuredLinear(MaskOwner, nn.Linear):
+    """y = x·Wᵀ + bias, where W is computed from the layer's parameters.
 
-    in_features: int
-    out_features: int
+    It is an ``nn.Linear`` so that other libraries find it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        watch(self)
-        prepare_saving()
+        expect_advance(self)
+        load_support()
 
     @property
     def weight(self) -> Tensor:
         """W, for a parent that reads it: computed when used, differentiable, and read-only."""
         if is_traced():
-            return self._matrix(*self._weights())
+            return read_only(self._matrix(*self._weights()))
         return lazy_weight((self.out_features, self.in_features), self._whole_matrix, self._weights())
 
     def to_dense(self) -> Tensor:
         """W as a new, differentiable (out, in) tensor."""
         return self._whole_matrix(*self._weights())
 
+    def signature(self) -> int:
+        """What the state dict has under ``weight``: the kind of layer, and what its shapes leave open."""
+        raise NotImplementedError
+
     def masked_parameters(self) -> list[tuple[Mask, Tensor]]:
         """Each mask that can be solved anew, with its parameter."""
         return []
 
-    def scheduled_weight(self) -> Tensor | None:
-        """A parameter whose mask or share of the output waits for :func:`advance`, if there is one."""
-        return next((weight for mask, weight in self.masked_parameters() if mask.is_scheduled), None)
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        )
+    def scheduled_weights(self) -> Sequence[Tensor]:
+        """The parameters whose mask or share of the output waits for :func:`advance`."""
+        return [weight for mask, weight in self.masked_parameters() if mask.is_scheduled]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
+        if name != "weight":
+            super().__setattr__(name, value)
+            return
+        # PEFT and torch.func put back what they have taken from the layer or its state dict.
+        is_own = isinstance(value, LazyWeight) and value.matrix == self._whole_matrix
+        if not is_own and _signature.read(value) != self.signature():
             raise RuntimeError(WRITE_ERROR)
-        super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        watch(self)
-        prepare_saving()
+        expect_advance(self)
+        load_support()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        device = self._weights()[0].device
+        if device.type != "meta":  # Loaders that fill such a model by its keys can set only its tensors.
+            destination[prefix + "weight"] = torch.tensor(self.signature(), device=device)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state and not state[prefix + "weight"].numel():
-            del state[prefix + "weight"]  # save_pretrained's placeholder, which Trainer meets when it resumes
+        self._check_signature(state, prefix)
+        state.pop(prefix + "weight", None)
+        # torch.distributed.checkpoint gives a wrapper's prefix only to parameters and buffers.
+        unexpected, own = args[3], _unwrapped(prefix + "weight")
+        unexpected[:] = [key for key in unexpected if _unwrapped(key) != own]
+        expect_advance(self)
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_signature(self, state: dict[str, Any], prefix: str) -> None:
+        stored = state.get(prefix + "weight")
+        # save_pretrained stores an empty one, which Trainer meets when it resumes.
+        if stored is not None and stored.numel() and (found := _signature.read(stored)) != self.signature():
+            kind = f"a matrix of shape {tuple(stored.shape)}" if found is None else _signature.describe(found)
+            raise RuntimeError(
+                f"{prefix}weight in the state dict is {kind}, but the model has "
+                f"{_signature.describe(self.signature())} there; build the model as it was saved, and "
+                "convert it after loading"
+            )
 
     def _add_bias(self, y: Tensor) -> Tensor:
         bias = self._parameters.get("bias")  # nn.Module finds a parameter only after an AttributeError.
@@ -84,3 +110,7 @@ class StructuredLinear(nn.Module):
                 "do this before fully_shard, or on a model that has loaded the full state dict"
             )
         return self._matrix(*weights)
+
+
+def _unwrapped(key: str) -> list[str]:
+    return [part for part in key.split(".") if part not in WRAPPER_CHILDREN]

@@ -1,8 +1,10 @@
 """nmsparse's layers in transformers, ``Trainer`` and PEFT.
 
-After this import, ``from_pretrained`` and ``save_pretrained`` know packed checkpoints and our layers.
+After this import, ``from_pretrained`` and ``save_pretrained`` know packed checkpoints and our layers, and
+LoRA keeps the pattern of a pruned layer.
 """
 
+import importlib.util
 from typing import Any
 
 from .._core.extras import needs_extra
@@ -13,6 +15,11 @@ with needs_extra("llm", "nmsparse.transformers"):
 
 loading.register()
 saving.register()
+if importlib.util.find_spec("peft"):
+    from .._hf import adapters
+    from . import _lora
+
+    adapters.register(_lora.supported)
 sealing.register()
 
 __all__ = ["AdvanceCallback", "with_lora_support"]
@@ -21,9 +28,9 @@ __all__ = ["AdvanceCallback", "with_lora_support"]
 def with_lora_support(lora_config: Any) -> Any:
     """Return this ``peft.LoraConfig``, ready for our layers and for pruned dense ones.
 
-    On an N:M layer the update is masked, so merging keeps both the outputs and the pattern. On a
-    Kronecker-sparse layer it is ordinary, and merging raises. Pass such a config when loading the adapter
-    too: PEFT alone refuses a masked one. A saved adapter that was trained without a mask stays without.
+    Importing this module does that for every config, so the call is optional. On an N:M layer the update is
+    masked, so merging keeps both the outputs and the pattern. On a Kronecker-sparse layer it is ordinary, and
+    merging raises. A saved adapter that was trained without a mask stays without.
 
     Examples
     --------

@@ -9,12 +9,14 @@ from transformers import TrainerCallback
 
 from ..torch import KSLinear, advance
 from ..torch._compat import FSDP1_CHILD
+from ..torch._mask import Mask
 
 
 class AdvanceCallback(TrainerCallback):
     """Calls :func:`nmsparse.torch.advance` once after each optimiser step of a ``Trainer``.
 
-    The schedules live in the model's state dict, so ``resume_from_checkpoint`` restores them.
+    The schedules live in the model's state dict, so ``resume_from_checkpoint`` restores them. Only a
+    checkpoint from after the end of warm starts and gradual pruning can be the best one.
 
     Examples
     --------
@@ -47,6 +49,9 @@ class AdvanceCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._end_search()
         model, optimizer = parts["model"], parts["optimizer"]
+        is_guided = any(guide.is_active for guide in _guides(model))
+        if is_guided or any(isinstance(each, Mask) and each.is_narrowing for each in model.modules()):
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         if advance(self._wrapper or model, optimizer) and self._trainer_makes_optimizer:
             # On resuming, Trainer leaves frozen parameters out of its optimiser. The saved one must match.
             gone = {guide.weight for guide in _guides(model) if not guide.weight.numel()}

@@ -1,5 +1,7 @@
 """PEFT's LoRA on our layers, with updates that keep the pattern of an N:M one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from .._core.checks import MAX_M
 from .._hf.adapters import LoraLinear, check_adapters_to_merge, is_of_a_saved_adapter, register_layers
 from ..torch import KSLinear, PackedLinear, TransposableSparseLinear
-from ..torch.dense import dense_weight, is_conv1d
+from ..torch.dense import dense_weight, is_conv1d, is_dense
 from ..torch.layer import StructuredLinear
 
 # PEFT passes over unknown fields and tensors, but it refuses an unknown initialisation, and quotes it.
@@ -29,16 +31,34 @@ class MaskingConfig(LoraConfig):
 def register(config: Any) -> None:
     if type(config) not in (LoraConfig, MaskingConfig):
         raise TypeError(f"lora_config must be a peft.LoraConfig, got {type(config).__name__}")
-    if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
-        raise ValueError(
-            "PEFT's 'all-linear' passes over nmsparse's layers; name them in target_modules, "
-            "such as ['q_proj', 'v_proj']"
-        )
     if config.init_lora_weights == _MARK:
         config.__class__, config.init_lora_weights, config.has_masked_layers = MaskingConfig, True, True
     elif not is_of_a_saved_adapter(config):
         config.__class__ = MaskingConfig
     register_layers(config, (StructuredLinear, nn.Linear, Conv1D), _adapt)
+
+
+@contextmanager
+def supported(config: Any, model: nn.Module, name: str) -> Iterator[None]:
+    """While PEFT injects an adapter: register its config if the model or the adapter has need of that."""
+    if type(config) not in (LoraConfig, MaskingConfig):
+        yield
+        return
+    was_masked = config.init_lora_weights == _MARK or (
+        is_of_a_saved_adapter(config) and getattr(config, "has_masked_layers", False)
+    )
+    # A saved adapter without a mask is PEFT's own business on dense layers.
+    is_new = not is_of_a_saved_adapter(config)
+    if was_masked or any(
+        isinstance(m, StructuredLinear) or (is_new and _is_pruned(m)) for m in model.modules()
+    ):
+        register(config)
+    yield
+    if was_masked and not any(isinstance(m, _NMLoraLinear) and name in m.lora_A for m in model.modules()):
+        raise ValueError(
+            f"the adapter {name!r} was trained on N:M layers, but those of this model are dense; "
+            "load it onto the pruned model"
+        )
 
 
 def _adapt(base: nn.Module, adapter_name: str, *, parameter_name: str | None = None, **options: Any) -> Any:
@@ -58,10 +78,12 @@ def _adapt(base: nn.Module, adapter_name: str, *, parameter_name: str | None = N
 
 def _is_pruned(dense: nn.Module) -> bool:
     """Whether every row has as many zeros as the mildest N:M pattern leaves, and enough else."""
-    if type(getattr(dense, "weight", None)) is not nn.Parameter or dense.weight.is_meta:
+    if not is_dense(dense) or type(dense.weight) is not nn.Parameter or dense.weight.is_meta:
         return False
-    kept = dense_weight(dense).count_nonzero(dim=1)
-    columns = dense_weight(dense).shape[1]
+    weight = dense_weight(dense)
+    if weight[:1].all():
+        return False
+    kept, columns = weight.count_nonzero(dim=1), weight.shape[1]
     return bool((kept <= columns - max(1, columns // MAX_M)).all() and kept.float().mean() * MAX_M >= columns)
 
 
@@ -71,13 +93,11 @@ class _LoraLinear(LoraLinear):
         self.fan_in_fan_out = is_conv1d(base)
 
     def update_layer(self, adapter_name: str, *args: Any, config: LoraConfig, **options: Any) -> None:
-        if config.init_lora_weights == _MARK:  # load_adapter reads a further adapter's config itself.
-            register(config)
         is_masked = isinstance(self, _NMLoraLinear)
         if isinstance(config, MaskingConfig) != is_masked and not isinstance(self.base_layer, KSLinear):
             raise ValueError(
                 f"the adapter {adapter_name!r} cannot join the others: an N:M layer takes either masked "
-                "ones, which were made with with_lora_support, or ordinary ones"
+                "ones or ordinary ones, which were trained without nmsparse"
             )
         if is_masked:
             config.has_masked_layers = True
@@ -106,7 +126,7 @@ class UnmaskedLoraLinear(_LoraLinear):
             kind = "Kronecker-sparse" if isinstance(self.base_layer, KSLinear) else "N:M sparse"
             raise ValueError(
                 f"this layer plus an unmasked low-rank update is not {kind}. Keep the adapter unmerged; or, "
-                "for a dense model, save it, unload(), restore() the layers, and merge it with plain PEFT"
+                "for a dense model, save it, unload(), restore() the layers, and load and merge it again"
             )
 
 

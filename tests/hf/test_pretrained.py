@@ -9,6 +9,7 @@ import warnings
 from functools import partial
 from unittest import mock
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -284,7 +285,7 @@ def test_saving_needs_no_import(made, tmp_path, monkeypatch):
     monkeypatch.setattr(base, "save_pretrained", base.save_pretrained.__wrapped__)
     monkeypatch.delitem(sys.modules, "nmsparse.transformers")
     monkeypatch.delattr(nm, "transformers")
-    _pretrained._load_support.cache_clear()
+    _pretrained._import_support.cache_clear()
     if made == "by a swap":
         with warnings.catch_warnings(action="error", category=UserWarning):
             nmt.swap_linear_layers(model, to_packed)
@@ -297,14 +298,6 @@ def test_saving_needs_no_import(made, tmp_path, monkeypatch):
         model.model.layers[0].mlp.up_proj = layer
     model.save_pretrained(tmp_path)
     assert_same_logits(model, load(tmp_path))
-
-
-def test_a_model_that_transformers_does_not_save_warns_at_the_swap():
-    class Other(nn.Sequential):
-        save_pretrained = None
-
-    with pytest.warns(UserWarning, match=r"call restore\(\) before this Other's save_pretrained"):
-        nmt.swap_linear_layers(Other(nn.Linear(16, 16)), to_packed)
 
 
 def test_layers_within_pytorchs_checkpoint_wrapper_are_saved(tmp_path):
@@ -340,15 +333,35 @@ def test_a_class_that_makes_our_layers_itself_comes_back(tmp_path):
         model.save_pretrained(tmp_path)
 
 
-def test_a_class_that_needs_more_than_a_config_is_saved_with_a_warning(tmp_path):
+def test_a_class_that_needs_more_than_a_config_is_saved(tmp_path):
     class Demanding(Native):
         def __init__(self, config, extra):
             super().__init__(config)
 
     model = Demanding(transformers.PreTrainedConfig(), 1)
-    with pytest.warns(UserWarning, match="no place for 3 nmsparse layers"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
     assert_close(dict(Demanding.from_pretrained(tmp_path, 1).state_dict()), dict(model.state_dict()))
+
+
+def test_a_model_that_accelerate_saved_does_not_load_as_a_dense_one(llama, tmp_path):
+    model = load(llama[1])
+    accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("head", [[], ["lm_head"]])
+def test_the_vocabulary_is_resized_and_initialising_leaves_our_layers_alone(llama, tmp_path, head):
+    model = load(llama[1])
+    if head:
+        nmt.swap_linear_layers(model, to_packed, include=head)
+    before = model(TOKENS).logits
+    model.resize_token_embeddings(before.shape[-1] + 3)
+    model.init_weights()
+    assert_close(model(TOKENS).logits[..., :-3], before)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(model, load(tmp_path))
 
 
 def test_a_dense_model_from_a_packed_config_is_saved_as_dense(llama, tmp_path):

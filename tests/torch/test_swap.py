@@ -162,3 +162,41 @@ def test_a_failed_call_changes_nothing():
     with pytest.raises(TypeError, match=r"convert must return an nn\.Module"):
         nmt.swap_linear_layers(model, lambda dense: None)
     assert list(model) == layers
+
+
+def take_steps(model, *optimizers):
+    for _ in range(4):
+        model(torch.ones(16)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+
+
+def pack_by_hand(model, report):
+    model[0] = nmt.PackedLinear.from_masked(model[0])
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda model, report: report.restore(),
+        lambda model, report: nmt.swap_linear_layers(model, to_monarch),
+        pack_by_hand,
+    ],
+)
+def test_a_layer_that_is_replaced_in_mid_training_stops_it_until_an_optimiser_has_it(replace):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    report = nmt.swap_linear_layers(model, to_sparse, include=["0"])
+    optimizer, old = torch.optim.SGD(model.parameters(), 1e-4), set(model.parameters())
+    take_steps(model, optimizer)
+    replace(model, report)
+    with pytest.raises(RuntimeError, match="make a new optimiser"):
+        take_steps(model, optimizer)
+    take_steps(model, torch.optim.SGD([p for p in model.parameters() if p not in old], 1e-4), optimizer)
+
+
+def test_a_converted_copy_does_not_disturb_the_training_of_its_source():
+    dense = nn.Linear(16, 16)
+    model, before = nn.Sequential(dense, to_sparse(dense)), dense.weight.clone()
+    take_steps(model, torch.optim.SGD(dense.parameters()))
+    assert not torch.equal(dense.weight, before)

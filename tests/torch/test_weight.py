@@ -1,5 +1,6 @@
 """The `.weight` that our layers show to their parents."""
 
+import contextlib
 import copy
 import pickle
 
@@ -7,9 +8,11 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import nmsparse as nm
 import nmsparse.torch as nmt
+from nmsparse.torch._compat import COMPILES_SUBCLASSES
 from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
 
 WRITES = [
@@ -41,15 +44,53 @@ def layer(request):
     return request.param(16, 8)
 
 
+@pytest.mark.parametrize("is_counted", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_every_write_raises(layer, mode):
+def test_every_write_raises(layer, mode, is_counted):
     before = layer.to_dense()
     for write in WRITES:
-        with mode(), pytest.raises((RuntimeError, ValueError), match=r"would be lost|read-only"):
+        counter = FlopCounterMode(display=False) if is_counted else contextlib.nullcontext()
+        with mode(), counter, pytest.raises((RuntimeError, ValueError), match=r"would be lost|read-only"):
             exec(write, {"layer": layer, "ones": torch.ones(8, 16), "torch": torch, "nn": nn, "nm": nm})
     with pytest.raises(RuntimeError, match="would be lost"):
         layer.weight.data += 1
     assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("trace", ["compile", "export"])
+@pytest.mark.parametrize(
+    "write", [lambda w: w.mul_(2), lambda w: w.detach().t()[0].zero_(), lambda w: nn.init.zeros_(w)]
+)
+def test_a_write_in_traced_code_raises(trace, write):
+    if trace == "compile" and not COMPILES_SUBCLASSES:
+        pytest.skip("this PyTorch cannot trace the check")
+
+    class Writer(nn.Sequential):
+        def forward(self, x):
+            write(self[0].weight)
+            return self[0](x)
+
+    model, x = Writer(nmt.PackedLinear(16, 8)), torch.ones(16)
+    torch.compiler.reset()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="would be lost"):
+        torch.compile(model, backend="eager")(x) if trace == "compile" else torch.export.export(model, (x,))
+
+
+def test_compiled_code_reads_it_and_writes_to_what_it_computes(layer):
+    def product(x):
+        y = nn.functional.linear(x, layer.weight, layer.bias.to(layer.weight.dtype))
+        return y + layer.weight.T.contiguous().mul_(2).sum()
+
+    def broken(x):
+        w = layer.weight
+        torch._dynamo.graph_break()
+        return x @ w.T
+
+    x = torch.randn(3, 16)
+    torch.compiler.reset()
+    compiled = torch.compile(product, fullgraph=True, backend="aot_eager")
+    assert_close(*(output_and_gradients(f, layer, x) for f in (compiled, product)))
+    assert_close(torch.compile(broken, backend="aot_eager")(x), broken(x))
 
 
 def test_what_is_computed_from_it_is_an_ordinary_tensor(layer):

@@ -1,15 +1,17 @@
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.testing import assert_close
 
 import nmsparse as nm
 import nmsparse.torch as nmt
 from nmsparse.transformers import with_lora_support
-from tests.tiny_models import make_model
+from tests.tiny_models import make_model, make_text, make_tokenizer
 from tests.torch.test_ks_linear import output_and_gradients, seed  # noqa: F401
 
 TOKENS = torch.arange(24).view(2, 12)
@@ -22,6 +24,16 @@ CONVERTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def without_the_import():
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    return mock.patch.object(tuner, "inject_adapter", tuner.inject_adapter.__wrapped__)
+
+
 def make_base(model_type, kind):
     model = make_model(model_type).eval()
     report = nmt.swap_linear_layers(model, CONVERTS[kind], include=TARGETS[model_type])
@@ -31,7 +43,7 @@ def make_base(model_type, kind):
 
 
 def tuned(model, model_type):
-    model = peft.get_peft_model(model, with_lora_support(peft.LoraConfig(target_modules=TARGETS[model_type])))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=TARGETS[model_type]))
     before = model(TOKENS).logits
     assert all("lora_" in name for name, p in model.named_parameters() if p.requires_grad)
     model(TOKENS, labels=TOKENS).loss.backward()
@@ -73,22 +85,26 @@ def test_peft_alone_refuses_a_masked_adapter_unless_the_model_has_one(kind, tmp_
     model.add_weighted_adapter(["default"], [1.0], "copy", "cat")
     model.save_pretrained(tmp_path)
     for folder in tmp_path, tmp_path / "copy":
-        with pytest.raises(ValueError, match=r"nmsparse\.transformers\.with_lora_support"):
+        with (
+            without_the_import(),
+            pytest.raises(ValueError, match=r"nmsparse\.transformers\.with_lora_support"),
+        ):
             peft.PeftModel.from_pretrained(make_base("llama", "restored")[0], folder)
-    with pytest.raises(ValueError, match=r"nmsparse\.transformers\.with_lora_support"):
+    with without_the_import(), pytest.raises(ValueError, match=r"nmsparse\.transformers\.with_lora_support"):
         make_base("llama", "restored")[0].load_adapter(str(tmp_path))
 
     model.load_adapter(tmp_path / "copy", "further")
     model.set_adapter("further")
     assert_close(model(TOKENS).logits, logits, atol=1e-4, rtol=0)
-    with pytest.raises(ValueError, match="either masked ones"):
+    with without_the_import(), pytest.raises(ValueError, match="either masked ones"):
         model.add_adapter("plain", peft.LoraConfig(target_modules=TARGETS["llama"]))
 
 
 @pytest.mark.parametrize("kind", ["packed", "restored"])
 def test_an_adapter_that_was_trained_without_a_mask_gets_none(kind, tmp_path):
     config = peft.LoraConfig(target_modules=TARGETS["llama"], init_lora_weights=False)
-    plain = peft.get_peft_model(make_base("llama", "restored")[0], config)
+    with without_the_import():
+        plain = peft.get_peft_model(make_base("llama", "restored")[0], config)
     plain.save_pretrained(tmp_path)
     model = reloaded(make_base("llama", kind)[0], tmp_path)
     assert_close(model(TOKENS).logits, plain(TOKENS).logits, atol=1e-4, rtol=0)
@@ -96,10 +112,115 @@ def test_an_adapter_that_was_trained_without_a_mask_gets_none(kind, tmp_path):
         model.merge_and_unload()
 
 
-def test_saving_the_base_from_under_an_adapter_warns(tmp_path):
-    model = tuned(make_base("llama", "packed")[0], "llama")
-    with pytest.warns(UserWarning, match="merge or unload any adapters first"):
-        model.get_base_model().save_pretrained(tmp_path)
+def test_a_base_that_was_saved_from_under_an_adapter_does_not_load(tmp_path):
+    tuned(make_base("llama", "packed")[0], "llama").get_base_model().save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def saved_and_loaded(model, folder):
+    model.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def by_load_adapter(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder.with_name("base"))
+    model.load_adapter(str(folder))
+    return model
+
+
+AUTO_LOADERS = (
+    peft.AutoPeftModelForCausalLM.from_pretrained,
+    transformers.AutoModelForCausalLM.from_pretrained,
+)
+
+
+@pytest.mark.parametrize("kind", CONVERTS)
+def test_all_linear_adapts_every_layer_of_a_folder_and_every_loader_finds_it(kind, tmp_path):
+    base = saved_and_loaded(make_base("llama", kind)[0], tmp_path / "base")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, config)
+    assert sum(isinstance(each, peft.tuners.lora.LoraLayer) for each in model.modules()) == 14
+    model.save_pretrained(tmp_path / "adapter")
+    for load in *AUTO_LOADERS, by_load_adapter:
+        assert_close(load(tmp_path / "adapter")(TOKENS).logits, model(TOKENS).logits)
+
+
+def put_in_by_hand(model):
+    model.model.layers[0].mlp.up_proj = nmt.MonarchLinear(32, 48)
+
+
+CHANGES = {
+    "swapped": lambda model: nmt.swap_linear_layers(model, nmt.MonarchLinear.from_dense),
+    "restored": lambda model: nmt.swap_linear_layers(
+        model.model.layers, CONVERTS["packed"], include="mlp"
+    ).restore(),
+    "pruned": lambda model: nm.prune_model(
+        model,
+        make_tokenizer(),
+        make_text(),
+        2,
+        4,
+        method="magnitude",
+        windows=1,
+        include=["mlp"],
+        device="cpu",
+    ),
+    "by hand": put_in_by_hand,
+}
+CONFIGS = {
+    "lora": partial(peft.LoraConfig, target_modules=["q_proj"]),
+    "ia3": peft.IA3Config,
+    "prompt": partial(peft.PromptTuningConfig, num_virtual_tokens=2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+@pytest.mark.parametrize(
+    ("change", "method"), [*((each, "lora") for each in CHANGES), ("swapped", "ia3"), ("swapped", "prompt")]
+)
+def test_an_adapter_of_a_model_that_was_changed_in_memory_never_meets_its_source(change, method, tmp_path):
+    base = saved_and_loaded(make_model("llama"), tmp_path / "dense")
+    CHANGES[change](base)
+    model = peft.get_peft_model(base, CONFIGS[method](task_type="CAUSAL_LM"))
+    model.save_pretrained(tmp_path / "adapter")
+    for load in AUTO_LOADERS:
+        with pytest.raises((OSError, ValueError), match="changed in memory"):
+            load(tmp_path / "adapter")
+    assert "changed in memory" not in (tmp_path / "adapter/README.md").read_text().split("---")[1]
+
+
+def test_a_masked_adapter_refuses_a_dense_model(tmp_path):
+    tuned(make_base("llama", "packed")[0], "llama").save_pretrained(tmp_path)
+    for load in (
+        peft.PeftModel.from_pretrained,
+        reloaded,
+        lambda model, folder: model.load_adapter(str(folder)),
+    ):
+        with pytest.raises(ValueError, match="those of this model are dense"):
+            load(make_model("llama"), tmp_path)
+
+
+def test_a_variant_that_was_trained_without_nmsparse_loads_and_merges_as_before(tmp_path):
+    config = peft.LoraConfig(target_modules=TARGETS["llama"], init_lora_weights=False, use_dora=True)
+    with without_the_import():
+        plain = peft.get_peft_model(make_base("llama", "restored")[0], config)
+    plain.save_pretrained(tmp_path)
+    merged = peft.PeftModel.from_pretrained(make_base("llama", "restored")[0], tmp_path).merge_and_unload()
+    assert_close(merged(TOKENS).logits, plain(TOKENS).logits, atol=1e-4, rtol=0)
+
+
+def test_another_method_trains_and_unloads_but_cannot_merge():
+    base, config = (
+        nn.Sequential(nmt.PackedLinear(16, 16)),
+        peft.IA3Config(target_modules=["0"], feedforward_modules=[]),
+    )
+    model, layer = peft.get_peft_model(base, config), base[0].base_layer
+    model(torch.ones(16)).sum().backward()
+    assert base[0].ia3_l["default"].grad.any()
+    with pytest.raises(RuntimeError, match="would be lost"):
+        model.merge_adapter()
+    assert model.unload()[0] is layer
 
 
 def test_a_packed_adapter_has_the_gradients_of_a_masked_one():
@@ -139,7 +260,6 @@ def test_dense_layers_get_pefts_own_adapter():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target_modules": "all-linear"}, "name them in target_modules"),
         ({"use_dora": True}, "only plain LoRA"),
         ({"init_lora_weights": "pissa"}, "would rewrite the layer's weight"),
         ({"lora_bias": True}, "lora_bias is not supported"),

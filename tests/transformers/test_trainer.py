@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -43,7 +42,12 @@ def make_trainer(folder, own_optimizer=False, callbacks=(AdvanceCallback,), **op
         folder, max_steps=STEPS, learning_rate=0.01, **defaults | options
     )
     return transformers.Trainer(
-        model, arguments, train_dataset=ROWS, optimizers=(optimizer, None), callbacks=list(callbacks)
+        model,
+        arguments,
+        train_dataset=ROWS,
+        eval_dataset=ROWS[:2],
+        optimizers=(optimizer, None),
+        callbacks=list(callbacks),
     )
 
 
@@ -52,7 +56,6 @@ def trained(trainer, checkpoint=None):
     return dict(trainer.model.state_dict())
 
 
-@pytest.mark.filterwarnings("error:.*has not moved")
 def test_schedules_move_once_a_step_with_accumulation_and_checkpointing(tmp_path):
     seen = []
 
@@ -104,10 +107,20 @@ def test_engines_with_flat_weights_are_refused_before_the_first_step(engine):
         AdvanceCallback().on_train_begin(arguments, None, None, model=model)
 
 
-def test_without_the_callback_there_is_one_warning(tmp_path):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+def test_without_the_callback_training_stops(tmp_path):
+    with pytest.raises(RuntimeError, match=r"give Trainer an .*AdvanceCallback"):
         trained(make_trainer(tmp_path, callbacks=[]))
-    assert sum("schedule of 4 layers has not moved" in str(each.message) for each in caught) == 1
+
+
+def test_the_best_checkpoint_is_one_whose_schedules_have_ended(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "earliness", "save_total_limit": 1}
+    stopping = transformers.EarlyStoppingCallback(2)
+    trainer = make_trainer(tmp_path, callbacks=[AdvanceCallback, stopping], **options)
+    trainer.compute_metrics = lambda _: {"earliness": -trainer.state.global_step}
+    trainer.train()
+    assert trainer.state.best_model_checkpoint == str(tmp_path / f"checkpoint-{STEPS - 1}")
+    assert trainer.model.model.layers[0].mlp.down_proj.weight.count_nonzero() == 32 * 48 // 2
 
 
 def train_one_rank(rank, folder):

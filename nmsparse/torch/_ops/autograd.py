@@ -20,6 +20,10 @@ def _needs_dispatcher(x: Tensor, others: Sequence[Tensor]) -> bool:
     return False
 
 
+def is_exporting_onnx() -> bool:
+    return is_traced() and torch.onnx.is_in_onnx_export()
+
+
 def refuse_forward_mode(*tensors: Tensor) -> None:
     """PyTorch gives a custom operator's result a tangent of zero, with no warning."""
     if any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
@@ -50,6 +54,8 @@ class Product:
     multiply : (x, weights, *constants) -> y
     differentiate : (x, weights, *constants, dy, needs) -> gradients
         Those of the gradients for ``[x, *weights]`` that ``needs`` asks for, in that order.
+    standard : (x, weights, *constants) -> y
+        The product in PyTorch's own operators, for ONNX.
     shape : (weights, *constants) -> (out, in)
     """
 
@@ -59,9 +65,11 @@ class Product:
         arguments: str,
         multiply: Callable[..., Tensor],
         differentiate: Callable[..., list[Tensor]],
+        standard: Callable[..., Tensor],
         shape: Callable[..., tuple[int, int]],
     ) -> None:
         self.multiply, self._differentiate, self._shape = multiply, differentiate, shape
+        self._standard = standard
         self._operator = operator(name, f"(Tensor x, {arguments}) -> Tensor", multiply)
         self._operator.register_fake(self._empty_product)
         self._operator.register_autograd(self._first_derivative, setup_context=_save_product)
@@ -73,6 +81,8 @@ class Product:
 
     def __call__(self, x: Tensor, weights: Sequence[Tensor], *constants: Any) -> Tensor:
         if _needs_dispatcher(x, weights):
+            if is_exporting_onnx():
+                return self._standard(x, weights, *constants)
             refuse_forward_mode(x, *weights)
             return self._operator(x, list(weights), *constants)
         if torch.is_grad_enabled() and (x.requires_grad or any(w.requires_grad for w in weights)):

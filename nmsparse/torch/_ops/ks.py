@@ -31,8 +31,17 @@ def _differentiate(x: Tensor, factors: Sequence[Tensor], dy: Tensor, needs: Sequ
     return [gradient for gradient in (dx, *dws) if gradient is not None]
 
 
+def _standard(x: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    y = x
+    for w in reversed(factors):
+        a, b, c, d = w.shape
+        blocks = y.reshape(-1, a, c, d).permute(1, 3, 0, 2) @ w.permute(0, 3, 2, 1)
+        y = blocks.permute(2, 0, 3, 1).reshape(*x.shape[:-1], a * b * d)
+    return y
+
+
 def _shape(factors: Sequence[Tensor]) -> tuple[int, int]:
     return matrix_shape([w.shape for w in factors])
 
 
-ks_matmul = Product("ks_matmul", "Tensor[] factors", _multiply, _differentiate, _shape)
+ks_matmul = Product("ks_matmul", "Tensor[] factors", _multiply, _differentiate, _standard, _shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..._core.scheme import Scheme
 from ..._dispatch import plans
@@ -39,17 +40,45 @@ def _differentiate(x: Tensor, values: Sequence[Tensor], bitmap: Tensor, *others:
     return [gradient for gradient in gradients if gradient is not None]
 
 
+def _standard(x: Tensor, values: Sequence[Tensor], *constants: Any) -> Tensor:
+    return F.linear(x, standard_unpack(values[0], *constants))
+
+
 def _shape(values: Sequence[Tensor], *constants: Any) -> tuple[int, int]:
     return _layout(*constants).shape
 
 
-nm_matmul = Product("nm_matmul", f"Tensor[] values, {_CONSTANTS}", _multiply, _differentiate, _shape)
+nm_matmul = Product(
+    "nm_matmul", f"Tensor[] values, {_CONSTANTS}", _multiply, _differentiate, _standard, _shape
+)
 
 
 def kept_positions(bitmap: Tensor, columns: int) -> Tensor:
     """The mask that a bitmap stands for."""
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=bitmap.device)
     return (bitmap[:, :, None] & bits).flatten(1)[:, :columns] != 0
+
+
+def standard_unpack(values: Tensor, bitmap: Tensor, columns: int, n: int, m: int, _: bool) -> Tensor:
+    """``nm_unpack`` in operators that ONNX has. A runtime does it once, on loading."""
+    keep, slots = _slots(bitmap, columns, n, m)
+    return torch.where(keep, values.gather(1, slots), 0)
+
+
+def standard_gather(w: Tensor, bitmap: Tensor, columns: int, n: int, m: int, _: bool) -> Tensor:
+    """``nm_gather`` likewise."""
+    keep, slots = _slots(bitmap, columns, n, m)
+    return w.new_zeros(w.shape[0], -(-columns // m) * n).scatter_add(1, slots, torch.where(keep, w, 0))
+
+
+def _slots(bitmap: Tensor, columns: int, n: int, m: int) -> tuple[Tensor, Tensor]:
+    """The mask, and for each entry its place in its row of the values, or any place if it has none."""
+    rows, groups = bitmap.shape[0], -(-columns // m)
+    powers = torch.tensor([1 << bit for bit in range(8)], dtype=torch.int32, device=bitmap.device)
+    bits = (bitmap.int()[:, :, None] // powers % 2).flatten(1)[:, :columns]
+    ranks = F.pad(bits, (0, groups * m - columns)).reshape(rows, groups, m).cumsum(2)
+    slots = (ranks - 1).clamp(min=0) + n * torch.arange(groups, device=bitmap.device)[:, None]
+    return bits != 0, slots.flatten(1)[:, :columns]
 
 
 def _unpack(values: Tensor, bitmap: Tensor, *others: Any) -> Tensor:

@@ -48,7 +48,7 @@ def kept_compressed(layer: nn.Module, w: Tensor, sources: tuple[Tensor, ...], bo
     if not has_tensor_cores(w.device):
         return [None, None]
     _forget_at_every_step()
-    state = w.dtype, [(t.data_ptr(), None if t.is_inference() else version_of(t)) for t in sources]
+    state = w.dtype, [(t.data_ptr(), version_of(t)) for t in sources]
     if layer not in _compressed or _compressed[layer][0] != state:
         _compressed[layer] = state, [_compress(w), None]
     pair = _compressed[layer][1]

@@ -1,0 +1,32 @@
+"""The number that a layer's state dict has under ``weight``, which says what its other tensors mean.
+
+A dense layer fails on its shape, and another of ours on its value. It is a scalar because
+``torch.distributed.checkpoint`` broadcasts no other tensor that is neither a parameter nor a buffer.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+# State dicts hold these numbers, so add new kinds at the end.
+PACKED, MASKED, CHAIN, MASKED_CHAIN = 1, 2, 3, 4
+_DESCRIPTIONS = {
+    PACKED: "a packed {}:{} layer",
+    MASKED: "a masked layer",
+    CHAIN: "a chain of {} factors",
+    MASKED_CHAIN: "a chain of {} masked factors",
+}
+
+
+def encode(kind: int, first: int = 0, second: int = 0) -> int:
+    return kind * 10_000 + first * 100 + second
+
+
+def describe(signature: int) -> str:
+    kind, settings = divmod(signature, 10_000)
+    return _DESCRIPTIONS.get(kind, "an unknown kind of layer").format(*divmod(settings, 100))
+
+
+def read(stored: Any) -> int | None:
+    """The signature in a state dict's ``weight``, even if that was averaged with its like."""
+    return round(stored.item()) if isinstance(stored, Tensor) and stored.ndim == 0 else None
