@@ -13,7 +13,7 @@ from .data.prompts import chat_prompt
 from .data.windows import Frame, window_length
 from .memory import MemoryNeed, spare_memory, wide_bytes
 from .options import PROMPTS
-from .trace.runner import Refusal, Runner
+from .trace.runner import Refusal, Runner, require_known_tokens
 
 _CONTINUATION_TOKENS = 16
 
@@ -28,8 +28,8 @@ def compare(
         moved = {key: finite(value) for key, value in divergence(dense, pruned, held_out).items()}
         fields["divergence"] = moved | {"windows": len(held_out), "window_length": held_out.shape[1]}
     on_step(1, 2)
-    if is_causal(dense.model):
-        fields["continuation"] = continuations(dense, pruned, tokenizer)
+    if is_causal(dense.model) and (texts := continuations(dense, pruned, tokenizer)):
+        fields["continuation"] = texts
     on_step(2, 2)
     return fields
 
@@ -74,7 +74,7 @@ def divergence(dense: Runner, pruned: Runner, windows: torch.Tensor) -> dict[str
     return {"kl" if predicts_tokens else "output_error": max(lost, 0.0) / whole if whole else 0.0}
 
 
-def continuations(dense: Runner, pruned: Runner, tokenizer: Any) -> dict[str, str]:
+def continuations(dense: Runner, pruned: Runner, tokenizer: Any) -> dict[str, str] | None:
     """Each model's likeliest reply to a question if it has a chat template, or else to a sentence's start."""
     config, prompt = dense.model.config, PROMPTS[0]
     try:
@@ -88,18 +88,18 @@ def continuations(dense: Runner, pruned: Runner, tokenizer: Any) -> dict[str, st
     count = window_length(config, None, len(tokens) + _CONTINUATION_TOKENS) - len(tokens)
     own_ends = getattr(config.get_text_config(), "eos_token_id", None)
     ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
-    # A model may lack tokens that its tokenizer has. That is no reason to fail a job whose text has none.
-    is_known = bool(tokens) and max(tokens) < dense.model.get_input_embeddings().weight.shape[0]
-    texts = {"prompt": prompt}
-    for when, runner in ("before", dense), ("after", pruned):
-        written = _continue(runner, tokens, count, sorted(ends)) if count and is_known else []
-        texts[when] = tokenizer.decode(written, skip_special_tokens=True)
-    return texts
+    try:
+        replies = [_continue(runner, tokens, count, sorted(ends)) for runner in (dense, pruned)]
+    except Exception:  # `generate` can need more than the forward that was checked; the job is sound anyway
+        return None
+    before, after = (tokenizer.decode(reply, skip_special_tokens=True) for reply in replies)
+    return {"prompt": prompt, "before": before, "after": after}
 
 
 def _continue(runner: Runner, prompt: list[int], count: int, ends: list[int]) -> list[int]:
     """With no cache of keys, so that the model runs just as it has been checked to."""
     tokens = torch.tensor([prompt], device=runner.device)
+    require_known_tokens(tokens, runner.model)
     fits = spare_memory(runner.device, wide_bytes(runner.in_blocks.values())) > 0
     with (
         runner.outside(),

@@ -65,6 +65,8 @@ class Loader(HfQuantizer):
         """The first moment at which the model and all its renamings are known."""
         model = self._model
         found, owners = targets(model, conversions, self._files.entries), count_owners(model)
+        ours = {*self._packed, *self._entries}
+        self._dense = {to.key: name for name, to in found.items() if name not in ours and not to.is_converted}
         expanded: dict[str, list[str]] = {}
         for name, tensor in self._packed.items():
             if name in found and (reason := self._prepare_packed(model, name, tensor, found[name], owners)):
@@ -99,6 +101,8 @@ class Loader(HfQuantizer):
             if tensor.shape != (shape := self._shapes.get(key, tensor.shape)):
                 cause = f"it has shape {tuple(tensor.shape)}, and the model needs {tuple(shape)}"
                 raise self._files.damaged(key, cause)
+            if key in self._dense and type(tensor) is nn.Parameter and not tensor.is_meta:
+                self._files.check_loaded(self._dense[key], tensor)
         conversions = [getattr(each, "original", each) for each in model._weight_conversions]
         self.remove_quantization_config(model)
         model._weight_conversions = conversions

@@ -53,14 +53,19 @@ class Files:
         self._check(name, tensor)
         return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
+    def check_loaded(self, name: str, loaded: Tensor) -> None:
+        """Refuse a damaged array by what transformers made of it, unless a narrower dtype lost its bits."""
+        stored = _DTYPES.get(self.entries[name][0], loaded.dtype)
+        is_whole = name in self._crcs and torch.promote_types(stored, loaded.dtype) == loaded.dtype
+        if is_whole and crc_of(loaded.to(stored)) != self._crcs[name]:
+            self.read_like(name, loaded)  # A model may change a tensor as it loads, so the file decides.
+
     def damaged(self, name: str, cause: object) -> ValueError:
         return encodings.damaged(name, self.folder, cause)
 
     def decode(self, name: str, encoding: Encoding, first: Tensor) -> tuple[dict[str, Tensor], Any]:
         """A tensor's parts and their checked matrix. `first` is the part that transformers has loaded."""
-        stored = _DTYPES[self.entries[name][0]]
-        if torch.promote_types(stored, first.dtype) == first.dtype:  # else its bits are lost
-            self._check(name, first.to(stored))
+        self.check_loaded(name, first)
         parts = {
             part: first if key == name else self.read_like(key, first)
             for part, key in encoding.keys(name).items()

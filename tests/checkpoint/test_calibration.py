@@ -291,6 +291,14 @@ def test_the_report_says_what_was_lost(tmp_path, prune, monkeypatch):
     assert prune("all", windows=37)["divergence"] is None
 
 
+def test_a_model_that_cannot_generate_is_pruned_all_the_same(tmp_path, prune, monkeypatch):
+    save_model(tmp_path / "in", make_model("llama"))
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", lambda *_, **__: {}["a setting"])
+    report = prune(windows=4)
+    assert report["divergence"]["kl"] > 0
+    assert "continuation" not in report
+
+
 class Killed(BaseException):
     pass
 

@@ -115,7 +115,13 @@ def test_a_report_that_disagrees_is_an_error(tmp_path, packed, command):
 @pytest.mark.parametrize("dtype", ["auto", torch.float32])
 @pytest.mark.parametrize(
     ("folder", "key"),
-    [("packed", NAME), ("packed", f"{NAME}_bitmap"), ("saved", NAME), ("saved", "lm_head.factors.0")],
+    [
+        ("packed", NAME),
+        ("packed", f"{NAME}_bitmap"),
+        ("packed", "model.embed_tokens.weight"),
+        ("saved", NAME),
+        ("saved", "lm_head.factors.0"),
+    ],
 )
 def test_loading_refuses_a_flipped_bit(request, folder, key, dtype):
     folder = request.getfixturevalue(folder)

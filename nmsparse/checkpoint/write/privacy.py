@@ -39,9 +39,8 @@ def _is_path(key: str, value: str, has_own_code: bool) -> bool:
     if key in _ORIGIN_KEYS and not has_own_code:
         return True
     has_folder = "/" in value or "\\" in value
-    return has_folder and (
-        key.endswith(_FILE_KEYS) or (key.endswith(_ORIGIN_KEYS) and not is_hub_name(value))
-    )
+    is_origin = key in (*_ORIGIN_KEYS, "base_model_name_or_path") and not is_hub_name(value)
+    return has_folder and (is_origin or key.endswith(_FILE_KEYS))
 
 
 def _without_path(run: dict[str, Any]) -> dict[str, Any]:
