@@ -16,6 +16,9 @@ from .layout import PackedLayout
 from .matrix import NMMatrix, pack
 
 QUANT_METHOD = "nmsparse"
+WEIGHTS_KEY = "transformers_weights"
+NEEDS_IMPORT = "packed by nmsparse: import nmsparse.transformers to load it"
+"""transformers alone refuses this as the weights' file, and quotes it. An unknown method is only logged."""
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 Headers = Mapping[str, tuple[str, tuple[int, ...]]]
@@ -138,6 +141,14 @@ def describe(tensors: Mapping[str, Encoding], layers: Mapping[str, Any] | None =
     for name, encoding in tensors.items():
         description.setdefault(encoding.scheme.kind, {})[name] = encoding.to_entry()
     return description | ({"layers": dict(layers)} if layers else {})
+
+
+def guarded(config: Mapping[str, Any], is_packed: bool) -> dict[str, Any]:
+    """A config.json that has `NEEDS_IMPORT` only if its checkpoint is packed. A text model's gets it too."""
+    own = {key: value for key, value in config.items() if (key, value) != (WEIGHTS_KEY, NEEDS_IMPORT)}
+    if isinstance(own.get("text_config"), dict):
+        own["text_config"] = guarded(own["text_config"], is_packed)
+    return own | ({WEIGHTS_KEY: NEEDS_IMPORT} if is_packed and WEIGHTS_KEY not in own else {})
 
 
 def is_ours(description: object) -> bool:

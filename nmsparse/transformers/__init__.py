@@ -10,9 +10,10 @@ from typing import Any
 from .._core.extras import needs_extra
 
 with needs_extra("llm", "nmsparse.transformers"):
-    from .._hf import loading, saving, sealing
+    from .._hf import import_guard, loading, saving, sealing
     from ._callback import AdvanceCallback
 
+import_guard.register()
 loading.register()
 saving.register()
 if importlib.util.find_spec("peft"):

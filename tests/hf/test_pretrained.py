@@ -25,7 +25,7 @@ import nmsparse.torch as nmt
 import nmsparse.transformers
 from nmsparse._core.scheme import Scheme
 from nmsparse._hf import saving
-from nmsparse.checkpoint import check_checkpoint
+from nmsparse.checkpoint import check_checkpoint, pack_checkpoint, unpack_checkpoint
 from nmsparse.packed import encodings
 from nmsparse.torch import _pretrained
 from nmsparse.torch.layer import StructuredLinear
@@ -76,7 +76,7 @@ def write_twins(folder, model, chosen, transposed=False, rename=str):
             packed |= {name: p.values, f"{name}_bitmap": p.bitmap}
             entries[name] = encodings.Encoding(p.shape, Scheme(2, 4), transposed)
     assert entries
-    described = config | {"quantization_config": encodings.describe(entries)}
+    described = encodings.guarded(config, True) | {"quantization_config": encodings.describe(entries)}
     return write(folder / "dense", config, dense), write(folder / "packed", described, packed)
 
 
@@ -269,11 +269,23 @@ def test_a_layer_that_is_stored_fused_is_saved_under_its_own_name(tmp_path):
     assert_same_logits(model, loaded)
 
 
-def test_without_the_import_loading_raises(llama, mixed, monkeypatch):
+def test_without_the_import_loading_raises_even_for_a_new_head(llama, mixed, tmp_path, monkeypatch):
+    packed, unpacked = tmp_path / "packed", tmp_path / "unpacked"
+    pack_checkpoint(llama[0], packed, 2, 4)
+    unpack_checkpoint(packed, unpacked)
+    load_new = partial(
+        transformers.AutoModelForSequenceClassification.from_pretrained,
+        num_labels=3,
+        ignore_mismatched_sizes=True,
+    )
+    assert len(kinds(load_new(packed))) == 14
     monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "nmsparse")
-    for folder in llama[1], mixed:
-        with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
-            AutoModelForCausalLM.from_pretrained(folder)
+    plain = transformers.modeling_utils._get_resolved_checkpoint_files.__wrapped__
+    monkeypatch.setattr(transformers.modeling_utils, "_get_resolved_checkpoint_files", plain)
+    for folder in packed, mixed:
+        with pytest.raises(ValueError, match=r"import nmsparse\.transformers"):
+            load_new(folder)
+    load(unpacked)
 
 
 @pytest.mark.parametrize("made", ["by a swap", "before transformers was imported", "by unpickling"])

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from ...packed.encodings import NEEDS_IMPORT, WEIGHTS_KEY
 from . import filenames
 from .filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX_SUFFIX, MAIN_INDEX, MAIN_WEIGHTS, REPORT
 from .files import read_json, stamp
@@ -96,7 +97,7 @@ def choose_files(folder: Folder) -> ModelFiles:
 
 def _choose_weights(folder: Folder, config: Mapping[str, Any]) -> list[str]:
     """One index, or the files with the weights. Those that transformers would load come first."""
-    if (named := config.get("transformers_weights")) is not None:
+    if (named := config.get(WEIGHTS_KEY)) not in (None, NEEDS_IMPORT):
         path = PurePosixPath(str(named))
         if path.is_absolute() or ".." in path.parts or not path.name.endswith((SUFFIX, INDEX_SUFFIX)):
             advice = f": {PICKLE_ADVICE}" if path.suffix in PICKLE_SUFFIXES else ""

@@ -140,6 +140,7 @@ class Assembly:
 
     def _config(self, config: dict[str, Any]) -> dict[str, Any]:
         others = {key: value for key, value in config.items() if key != CONFIG_KEY}
+        others = encodings.guarded(others, bool(self._encodings))
         return others | ({CONFIG_KEY: encodings.describe(self._encodings)} if self._encodings else {})
 
     def _index(self, index: dict[str, Any]) -> dict[str, Any]:
