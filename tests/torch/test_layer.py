@@ -6,7 +6,6 @@ import itertools
 from functools import partial
 
 import accelerate
-import onnxruntime
 import peft
 import pytest
 import safetensors.torch
@@ -181,6 +180,8 @@ def test_from_dense_prunes_a_layer_with_some_dead_rows():
 )
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_runtime_gives_the_same_outputs(dynamo, tmp_path):
+    import onnxruntime
+
     class Reader(nn.Sequential):
         def forward(self, x):
             return x @ self[0].weight.T
