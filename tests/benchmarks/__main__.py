@@ -20,6 +20,7 @@ from tests.benchmarks.harness import Bench
 
 SUITES = {
     "masks": masks.run_cpu,
+    "mask-scale": masks.run_start_and_size,
     "quality": masks.run_quality,
     "first-run": masks.run_first,
     "kronecker": kronecker.run_cpu,

@@ -1,8 +1,8 @@
 """`generate` on one sequence: a packed 8:16 model, loaded from its folder, beside the dense one."""
 
+import copy
 import tempfile
 import time
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import nmsparse.transformers  # noqa: F401
 from tests.benchmarks.masks import run_fresh
 
 N, M = 8, 16
-PROMPT, NEW_TOKENS = 128, 12
+PROMPT, NEW_TOKENS = 128, 8
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 # The shapes of TinyLlama, which has 1.1B weights.
 LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
@@ -34,8 +34,17 @@ def random_llama(sizes):
 
 
 def packed_copy(model, folder):
-    """Prune the model in place, and load it again from a packed folder."""
-    report = nmt.swap_linear_layers(model, partial(nmt.PackedLinear.from_dense, n=N, m=M))
+    """The model pruned, saved and loaded again."""
+    packed = {}
+
+    def pack(dense):
+        """The layers of a random model repeat each other, and each is solved only once."""
+        key = dense.weight.shape, *dense.weight[0].tolist()
+        if key not in packed:
+            packed[key] = nmt.PackedLinear.from_dense(dense, n=N, m=M)
+        return copy.deepcopy(packed[key])
+
+    report = nmt.swap_linear_layers(model, pack)
     model.save_pretrained(folder)
     report.restore()
     return AutoModelForCausalLM.from_pretrained(folder)

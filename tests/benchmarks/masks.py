@@ -131,7 +131,7 @@ print((resident("VmHWM") - before - mask.nbytes) / 1e6)
 """
 
 
-def measure_start_and_size(bench, size):
+def run_start_and_size(bench, size=4096):
     for solver in "exact", "tsenor":
         with tempfile.TemporaryDirectory() as cache:
             first, later = (
@@ -186,8 +186,6 @@ def run_cpu(bench):
     bench.target("2:4: nm_mask / exact", times[4]["nm_mask"] / times[4]["exact"], at_most=1)
     bench.target("TSENOR: 2:4 / 8:16", times[4]["tsenor"] / times[16]["tsenor"], at_most=1)
     time_ties(bench, w)
-    if not bench.tiny:
-        measure_start_and_size(bench, size)
 
 
 def time_two_of_four(bench, w):
