@@ -1,7 +1,6 @@
 """The CPU's Kronecker-sparse kernels: each route and variant, inside the memory that it was given."""
 
 import itertools
-import sys
 
 import numba
 import numpy as np
@@ -66,7 +65,7 @@ def test_offsets_beyond_32_bits(tmp_path):
     assert (nm.ks_matmul(x, *factors, out=dy) == y).all()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's thread pool used")
+@pytest.mark.skipif(not parallel.shares_torch_threads(), reason="PyTorch's threads cannot be shared here")
 def test_only_tensors_get_pytorchs_threads_and_the_bits_are_the_same(monkeypatch):
     pooled, before = [], torch.get_num_threads()
     monkeypatch.setattr(parallel, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))

@@ -77,7 +77,7 @@ def products():
 
 def kronecker():
     for case in ks_routes.IN_PLACE:
-        if case.dtype == F32 and all(d == 1 or d >= 16 for *_, d in case.patterns):
+        if case.dtype != F64 and all(d == 1 or d >= 16 for *_, d in case.patterns):
             ks_routes.check(case)
 
 

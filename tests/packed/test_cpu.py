@@ -54,6 +54,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(processor, "HAS_BFLOAT16_DOT", request.param == "amx")
         monkeypatch.setattr(processor, "HAS_AMX", request.param == "amx")
         monkeypatch.setattr(nm_matmul, "serving_torch", lambda: True)
+        monkeypatch.setattr(nm_matmul, "shares_torch_threads", lambda: True)
         monkeypatch.setattr(torch_gemm, "_PANEL_BYTES", 1 << 15)
     return request.param
 
@@ -74,11 +75,11 @@ def route(request, monkeypatch):
         (True, True, 8, 40, "NumPy", "tiled_matmul"),
     ],
 )
-@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's thread pool used")
 def test_the_rule_that_chooses_a_kernel(monkeypatch, dot, amx, n, batch, kind, expected):
     launched = []
     monkeypatch.setattr(processor, "HAS_BFLOAT16_DOT", dot)
     monkeypatch.setattr(processor, "HAS_AMX", amx)
+    monkeypatch.setattr(nm_matmul, "shares_torch_threads", lambda: True)
     monkeypatch.setattr(bfloat16_gemm, "gemm_routine", lambda *_: 0)
     for module in batch_tiles, bfloat16_gemm, bfloat16_gemv, gemv, tiled_matmul, torch_gemm:
         monkeypatch.setattr(module, "parallel_for", lambda *_, name=module.__name__: launched.append(name))
@@ -189,13 +190,14 @@ def test_offsets_beyond_32_bits(route, tmp_path):
         check_products(CPU, w, mask, p, batch, view=spread)
 
 
-def test_scratch_memory_does_not_grow_with_the_batch(monkeypatch):
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_scratch_memory_does_not_grow_with_the_batch(monkeypatch, dtype):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 1)
-    w, mask = sparse((1024, 1024), 1, 16, F32)
-    p = packed_on(CPU, w, mask, 1, 16)
+    w, mask = sparse((1024, 1024), n := 1 if dtype == F32 else 4, 16, dtype)
+    p = packed_on(CPU, w, mask, n, 16)
 
     def peak(batch):
-        x = np.broadcast_to(np.float32(1), (batch, 1024))
+        x = np.broadcast_to(dtype.type(1), (batch, 1024))
         tracemalloc.start()
         size = nm.nm_matmul(x, p).nbytes
         forward = tracemalloc.get_traced_memory()[1] - size
@@ -205,9 +207,9 @@ def test_scratch_memory_does_not_grow_with_the_batch(monkeypatch):
         tracemalloc.stop()
         return max(forward, backward)
 
-    peak(MANY)
-    assert peak(MANY) < w.nbytes / 2
-    assert peak(20480) < 1.05 * peak(2048)
+    peak(2048)  # It compiles, and allocates the scratch that the thread keeps.
+    assert peak(MANY) < 2 * w.size
+    assert peak(20480) < 1.05 * peak(2048 if dtype == F32 else 4096)  # dw is summed in float32.
 
 
 def results():
@@ -231,7 +233,7 @@ def torch_threads():
 
 
 @pytest.mark.parametrize(("ours", "pytorchs"), [(7, 1), (2, 3), (7, 3)])
-def test_the_bits_do_not_depend_on_the_threads(monkeypatch, torch_threads, ours, pytorchs):
+def test_the_bits_do_not_depend_on_the_threads(route, monkeypatch, torch_threads, ours, pytorchs):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 1)
     alone = results()
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", ours)
@@ -239,7 +241,7 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch, torch_threads, ours,
     assert results() == alone
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there is PyTorch's thread pool used")
+@pytest.mark.skipif(not parallel.shares_torch_threads(), reason="PyTorch's threads cannot be shared here")
 def test_pytorchs_threads_do_the_work_where_it_has_several(monkeypatch, torch_threads):
     pooled = []
     monkeypatch.setattr(parallel, "run_in_parts", lambda *job: pooled.append(threads.run_in_parts(*job)))

@@ -81,13 +81,10 @@ class _InPlace:
         schedule = Schedule(arrays[0].shape[0], block, len(steps), prefetches, pitch, staging)
         self.block, self.memory = block, staging + block * max(map(_copied_lines, steps)) * LINE_BYTES
         if arrays[0].dtype != self.real:
-            routines = (
-                *((routine_of(reader) if reader else 0, 0) for reader in readers),
-                (0, routine_of(narrow)),
-            )
-            for index, pair in enumerate(routines):
-                about = self.memory, format_of(arrays[0].dtype), self.component[0][3]
-                rows[index] = Rows._make((*rows[index][:2], *pair, *about))
+            format, d = format_of(arrays[0].dtype), self.component[0][3]
+            for index, ends in enumerate([*((reader, None) for reader in readers), (None, narrow)]):
+                reader, writer = (routine_of(function) if function else 0 for function in ends)
+                rows[index] = Rows._make((*rows[index][:2], reader, writer, self.memory, format, d))
                 self.memory += block * pitch
         self.description = as_row(schedule, *rows, *[Rows(0, 0)] * (ARRAYS - len(rows)), *steps)
 
