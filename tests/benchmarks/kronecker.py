@@ -190,6 +190,9 @@ def run_bfloat16(bench):
 
 def run_cpu(bench):
     compare_patterns(bench, "forward", time_forward, torch.float32, mean=4.5, least=1)
+
+
+def run_training(bench):
     compare_patterns(bench, "training", time_training, torch.float32, mean=3.5, least=1)
 
 

@@ -171,7 +171,6 @@ def compare_packing(bench, n, m):
 def run(bench):
     for n, m in PRODUCT_TARGETS:
         compare_batch(bench, n, m)
-    compare_one_vector(bench, 8, 16)
 
 
 def run_conversions(bench):

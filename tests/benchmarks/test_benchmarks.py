@@ -35,6 +35,13 @@ def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
     assert any("met" in row for row in rows)
 
 
+@pytest.mark.parametrize("suite", ["packed-vector", "packed-bfloat16", "kronecker-bfloat16"])
+def test_a_bfloat16_suite_is_timed_beside_pytorch(suite, tmp_path):
+    main([suite, "--tiny", f"--json={tmp_path / 'rows.json'}"])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert any(row.get("torch_ms", row.get("bmm_ms", 0)) > 0 and "bfloat16" in str(row) for row in rows)
+
+
 def test_generation_is_timed_for_the_packed_and_both_dense_models(tmp_path):
     main(["generate", "--tiny", f"--json={tmp_path / 'rows.json'}"])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
