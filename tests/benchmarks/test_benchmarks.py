@@ -18,6 +18,7 @@ def test_the_paper_grid_has_627_patterns():
     [
         "masks",
         "kronecker",
+        "kronecker-training",
         "kronecker-batch-last",
         "monarch",
         "packed",
@@ -27,7 +28,7 @@ def test_the_paper_grid_has_627_patterns():
     ],
 )
 def test_a_suite_saves_times_floors_and_targets(suite, tmp_path):
-    if suite == "kronecker":
+    if suite == "kronecker-batch-last":
         pytest.importorskip("lazylinop.butterfly", reason="PyTorch 2.6 admits only a lazylinop without it")
     main([suite, "--tiny", f"--json={tmp_path / 'rows.json'}"])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
