@@ -39,7 +39,7 @@ def parameter_groups(model: nn.Module, lr: float) -> list[dict[str, Any]]:
 
 
 def warm_start(model: nn.Module, steps: int, *, ramp: Literal["linear", "cosine"] | str = "linear") -> None:
-    """Give each trainable :class:`KSLinear` a dense guide (Wei et al. 2024, arXiv:2406.16450).
+    """Give each trainable :class:`KSLinear` a temporary dense weight, its guide (arXiv:2406.16450).
 
     The layer then computes α·structured(x) + (1 − α)·dense(x), and the dense weight starts as the factors'
     product. Call this before making the optimiser. Each :func:`advance` raises α, from 0 to 1 in ``steps``.
