@@ -88,7 +88,7 @@ def test_nothing_of_the_users_text_or_paths_is_written(llama, out, tmp_path):
     report = prune_checkpoint(llama, out, 4, 8, calibration=text, evaluation=text, windows=4, include="mlp")
     assert report["continuation"]["prompt"] == "The capital of France is"
     assert report["left_out_files"] == ["runs/secret-laptop/events", "secret notes.txt"]
-    assert stored_report(out)["left_out_files"] == ["*.txt", "runs/"]
+    assert stored_report(out)["left_out_files"] == ["*.txt", "*/"]
     again = tmp_path / "secret project" / "again"
     prune_checkpoint(out, again, 4, 8, method="magnitude", include="self_attn")
     pack_checkpoint(again, tmp_path / "packed")
@@ -109,6 +109,9 @@ def test_nothing_of_the_users_text_or_paths_is_written(llama, out, tmp_path):
         ("params.json", {"train_file": "/home/secret/train.csv"}),
         ("secret patients.pkl", {}),
         ("data/secret.bin", {}),
+        ("secret client/notes.txt", {}),
+        ("secret client/model.bin", {}),
+        ("model-for-secret-client.bin", {}),
         ("dr.secret notes", {}),
         ("LICENSE_PLATES.jsonl", {"text": "secret"}),
         ("Notices to tenants.txt", {"text": "secret"}),

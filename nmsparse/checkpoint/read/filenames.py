@@ -40,7 +40,7 @@ CARD = (
 )
 _DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz", ".key")
 _WEIGHT_SUFFIXES = (SUFFIX, *PICKLE_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite")
-_USUAL_WEIGHTS = re.compile(rf"((pytorch|tf|flax|rust|adapter)_)?model\b|{MISTRAL_WEIGHTS}\b")
+_USUAL_WEIGHTS = re.compile(rf"(((pytorch|tf|flax|rust|adapter)_)?model|{MISTRAL_WEIGHTS})(-\d+-of-\d+)?")
 _USUAL_SUFFIX = re.compile(r"\.[a-z0-9]{1,11}")
 
 
@@ -70,13 +70,14 @@ def is_loaded(name: str, parts: Collection[str]) -> bool:
 
 
 def anonymous(names: Iterable[str]) -> list[str]:
-    """Files by their folder or their kind, as one's own names are private. Usual weights keep theirs."""
+    """Files by their kind, as one's own names are private. Usual weights keep theirs."""
 
-    def hide(path: PurePosixPath) -> str:
-        if path.suffix in _WEIGHT_SUFFIXES and _USUAL_WEIGHTS.match(path.name) and len(path.parts) <= 2:
-            return path.as_posix()
-        if path.parent.name:
-            return f"{path.parts[0]}/"
+    def hide(name: str) -> str:
+        path = PurePosixPath(name)
+        if "/" in name:
+            return "*/"
+        if path.suffix in _WEIGHT_SUFFIXES and _USUAL_WEIGHTS.fullmatch(path.stem):
+            return name
         return f"*{path.suffix}" if _USUAL_SUFFIX.fullmatch(path.suffix) else "*"
 
-    return sorted({name if name.endswith("/") else hide(PurePosixPath(name)) for name in names})
+    return sorted({*map(hide, names)})
