@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..packed import encodings
 from ..packed.encodings import Encoding
+from ..torch._packed_linear import compile_kernels
 from ..torch.dense import count_owners, dense_weight, is_conv1d, is_dense, obstacle
 from .layer_entries import LAYERS, build_layer
 from .renaming import Target, targets
@@ -106,6 +107,7 @@ class Loader(HfQuantizer):
         conversions = [getattr(each, "original", each) for each in model._weight_conversions]
         self.remove_quantization_config(model)
         model._weight_conversions = conversions
+        compile_kernels(model)
         return model
 
     def _prepare_packed(

@@ -213,3 +213,12 @@ class PackedLinear(StructuredLinear):
             NMMatrix(values, bitmap, shape, self.n, self.m, transposable=self.transposable)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{prefix}bitmap in the state dict does not fit the layer: {error}") from None
+
+
+def compile_kernels(model: nn.Module) -> None:
+    """Compile now what a first request on the CPU would wait for: the products for one token and for many."""
+    layers = (each for each in model.modules() if isinstance(each, PackedLinear) and each.values.is_cpu)
+    for layer in {(each.values.dtype, each.scheme): each for each in layers}.values():
+        values = layer.values.detach()
+        for vectors in 1, 32:
+            layer.multiply(values.new_zeros(vectors, layer.in_features), values)

@@ -1,9 +1,11 @@
 """`save_pretrained` and `from_pretrained` with packed tensors and our other layers."""
 
 import json
+import os
 import pickle
 import random
 import shutil
+import subprocess
 import sys
 import warnings
 from functools import partial
@@ -474,3 +476,20 @@ def test_other_models_are_saved_as_before(tmp_path):
     assert not hasattr(transformers.PreTrainedModel.save_pretrained.__wrapped__, "knows_nmsparse")
     model.save_pretrained(tmp_path, True, None)
     assert type(load(tmp_path).model.layers[0].mlp.up_proj) is nn.Linear
+
+
+def test_the_first_request_compiles_nothing(tmp_path):
+    model = make_model("llama").bfloat16()
+    nmt.swap_linear_layers(model, to_packed)
+    model.save_pretrained(tmp_path / "packed")
+    code = """
+import sys, torch, transformers, nmsparse.transformers
+from numba.core.event import install_recorder
+with install_recorder("numba:compile") as loading:
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+with install_recorder("numba:compile") as request:
+    model.generate(torch.arange(3, 23)[None], min_new_tokens=2, max_new_tokens=2, pad_token_id=0)
+assert loading.buffer and not request.buffer
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", code, tmp_path / "packed"], env=environment, check=True)
