@@ -86,5 +86,5 @@ def test_plan_and_pattern_check_build(architecture):
 def test_both_back_ends_use_the_same_constants():
     source = driver.source("exact.cu") + driver.source("tsenor.cu")
     for name, value in vars(scores).items():
-        if name.isupper() and name != "DIAGONAL_NOISE":
+        if name.isupper() and name not in ("DIAGONAL_NOISE", "MAX_M"):  # kernels take their width instead
             assert float(re.search(rf"constexpr \w+ {name} = ([\de.-]+)f?;", source)[1]) == value
