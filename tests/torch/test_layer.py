@@ -182,6 +182,9 @@ def test_from_dense_prunes_a_layer_with_some_dead_rows():
 def test_onnx_runtime_gives_the_same_outputs(dynamo, tmp_path):
     import onnxruntime
 
+    if dynamo and torch.__version__ < "2.7":
+        pytest.skip("this PyTorch's newer exporter does not say that it is running")
+
     class Reader(nn.Sequential):
         def forward(self, x):
             return x @ self[0].weight.T
@@ -191,7 +194,8 @@ def test_onnx_runtime_gives_the_same_outputs(dynamo, tmp_path):
     config = peft.LoraConfig(target_modules=["7"], init_lora_weights=False)
     model = peft.inject_adapter_in_model(config, nn.Sequential(*layers)).eval()
     nmt.warm_start(layers[2].requires_grad_(), 2)
-    axes = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    batch = torch.export.Dim("batch")
+    axes = {"dynamic_shapes": [{0: batch}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
     file = str(tmp_path / "model.onnx")
     torch.onnx.export(model, (torch.ones(2, 3, 16),), file, input_names=["x"], dynamo=dynamo, **axes)
     x = torch.randn(7, 3, 16)

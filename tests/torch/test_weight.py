@@ -71,9 +71,10 @@ def test_a_write_in_traced_code_raises(trace, write):
             return self[0](x)
 
     model, x = Writer(nmt.PackedLinear(16, 8)), torch.ones(16)
+    export = partial(torch.export.export, strict=False)  # Older releases compile by default.
     torch.compiler.reset()
     with torch.no_grad(), pytest.raises(RuntimeError, match="would be lost"):
-        torch.compile(model, backend="eager")(x) if trace == "compile" else torch.export.export(model, (x,))
+        torch.compile(model, backend="eager")(x) if trace == "compile" else export(model, (x,))
 
 
 def test_compiled_code_reads_it_and_writes_to_what_it_computes(layer):
