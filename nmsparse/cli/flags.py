@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from .._core.checks import MAX_M
+from .._core.scores import MAX_M
 
 _PATTERN = re.compile(r"\s*(\d{1,9})\s*(?::|/|of)\s*(\d{1,9})\s*")
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._core.checks import MAX_M
 from .._core.scheme import Scheme, check_scheme
+from .._core.scores import MAX_M
 from ..masks import is_transposable
 
 DEFAULT = Scheme(2, 4)

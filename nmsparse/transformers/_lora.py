@@ -9,7 +9,7 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .._core.checks import MAX_M
+from .._core.scores import MAX_M
 from .._hf.adapters import LoraLinear, check_adapters_to_merge, is_of_a_saved_adapter, register_layers
 from ..torch import KSLinear, PackedLinear, TransposableSparseLinear
 from ..torch.dense import dense_weight, is_conv1d, is_dense

@@ -1,7 +1,7 @@
 """Moving a few vectors of a batch between a strided array and a tile that stays in cache.
 
 A tile has one row for each feature and one column for each vector, whatever the array's layout, in the
-type that sums are kept in. Rows are ``pitch`` values noinline, and ``slots`` gives each feature its row.
+type that sums are kept in. Rows are ``pitch`` values apart, and ``slots`` gives each feature its row.
 """
 
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ def _narrow(values: Any, format: int) -> Any:
 
 @helper
 def read_run(target: Any, at: int, stride: int, count: int, array: Vectors, real: Any) -> None:
-    """Widen ``count`` of the array's entries, ``stride`` bytes noinline, into adjacent values."""
+    """Widen ``count`` of the array's entries, ``stride`` bytes apart, into adjacent values."""
     if array.itemsize == 2:
         whole = count // 8 * 8 if stride == 2 else 0
         for k in range(0, whole, 8):
