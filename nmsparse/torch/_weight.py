@@ -53,6 +53,16 @@ class ReadOnly(Tensor):
     def plain(self) -> Tensor:
         return self._plain
 
+    def __dlpack__(self, *args: Any, **options: Any) -> Any:
+        """Most libraries ignore DLPack's read-only flag, so only a copy is exported."""
+        if not options.get("copy"):
+            raise BufferError(WRITE_ERROR)
+        return self.plain().__dlpack__(*args, **options)
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        raise (BufferError if self.is_cuda else AttributeError)(WRITE_ERROR)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -5,6 +5,8 @@ import copy
 import operator
 import pickle
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -56,6 +58,14 @@ def test_every_write_raises(layer, mode, is_counted):
     with pytest.raises(RuntimeError, match="would be lost"):
         layer.weight.data += 1
     assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("take", [np.from_dlpack, torch.from_dlpack, jnp.from_dlpack])
+def test_no_other_library_gets_its_memory_to_write_to(layer, take):
+    with pytest.raises(BufferError, match="would be lost"):
+        take(layer.weight.detach().T)
+    assert np.array_equal(take(layer.weight.detach().clone()), layer.to_dense().detach())
+    assert not hasattr(layer.weight, "__cuda_array_interface__")
 
 
 TRACED_WRITES = {
