@@ -4,30 +4,39 @@ It gives a quantiser no say in a shard's metadata, and looks for a quantiser in 
 """
 
 import functools
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
+from .._files.atomic import write_json
 from ..packed import encodings, headers
 from .loading import Description
-from .tensor_files import Files, crc_of
+from .tensor_files import Files, crc_of, index_of
 from .versions import TRANSFORMERS
 
 with TRANSFORMERS.guard():
     from transformers import PreTrainedModel, modeling_utils
+    from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-_being_saved: ContextVar[headers.Description | None] = ContextVar("description", default=None)
+# The description, and for each shard that has been written its checksums.
+_being_saved: ContextVar[tuple[headers.Description, dict[Path, dict[str, int]]]] = ContextVar("being saved")
 
 
 @contextmanager
 def sealing(description: headers.Description) -> Iterator[None]:
     """Each shard that is saved meanwhile gets its share of the description, and checksums."""
-    token = _being_saved.set(description)
+    shards: dict[Path, dict[str, int]] = {}
+    token = _being_saved.set((description, shards))
     try:
         yield
     finally:
         _being_saved.reset(token)
+    if shards and (index := index_of([*shards])):
+        index["metadata"] |= headers.index_metadata(dict(ChainMap(*shards.values())))
+        write_json(min(shards).with_name(SAFE_WEIGHTS_INDEX_NAME), index)
 
 
 class _DescribedInFiles(Exception):
@@ -42,10 +51,11 @@ def register() -> None:
         return
 
     def save_file(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
-        if description := _being_saved.get():
+        if being_saved := _being_saved.get(None):
+            description, shards = being_saved
             whole: Any = encodings.contents(description, filename)
             shares = ({name: each for name, each in part.items() if name in tensors} for part in whole)
-            crcs = {name: crc_of(tensor) for name, tensor in tensors.items()}
+            crcs = shards[Path(filename)] = {name: crc_of(tensor) for name, tensor in tensors.items()}
             metadata = (metadata or {}) | headers.to_metadata(encodings.describe(*shares), crcs)
         save(tensors, filename, metadata=metadata)
 

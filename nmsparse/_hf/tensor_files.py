@@ -1,5 +1,6 @@
 """The tensors of a checkpoint that nmsparse reads itself, because transformers has no place for them."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..packed import encodings, headers
 from ..packed.encodings import Encoding
@@ -16,6 +18,13 @@ _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "
 
 def crc_of(tensor: Tensor) -> int:
     return headers.crc_of(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+
+
+def index_of(paths: Sequence[Any]) -> dict[str, Any] | None:
+    """The usual index in these shards' folder, if it is theirs."""
+    path = Path(paths[0]).with_name(SAFE_WEIGHTS_INDEX_NAME)
+    index = json.loads(path.read_bytes()) if paths[1:] and path.exists() else None
+    return index if index and {*index["weight_map"].values()} == {Path(each).name for each in paths} else None
 
 
 class Files:
@@ -41,6 +50,8 @@ class Files:
                         self._paths[name] = path
             except SafetensorError as error:
                 raise ValueError(f"{path} is cut short or damaged ({error})") from None
+        if index := index_of(paths):
+            headers.require_one_checkpoint(index, self._crcs, self.folder / SAFE_WEIGHTS_INDEX_NAME)
 
     def contents(self, configured: object) -> tuple[dict[str, Encoding], dict[str, dict[str, Any]]]:
         """The packed tensors and other layers, by the files and by this `quantization_config`."""

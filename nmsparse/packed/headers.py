@@ -42,6 +42,20 @@ def require_crc(found: int, expected: int | None, name: str, where: object) -> N
         raise damaged(name, where, "it does not match its checksum; copy or download the file again")
 
 
+def index_metadata(crcs: Mapping[str, int]) -> dict[str, str]:
+    """The entry of an index's `metadata` that ties its shards together: a checksum of their checksums."""
+    return {METADATA_KEY: f"{zlib.crc32(json.dumps(crcs, sort_keys=True).encode()):08x}"} if crcs else {}
+
+
+def require_one_checkpoint(index: Mapping[str, Any], crcs: Mapping[str, int], where: object) -> None:
+    """Refuse shards that are each whole, but are not those that the index was written for."""
+    noted = index["metadata"].get(METADATA_KEY) if isinstance(index.get("metadata"), dict) else None
+    if noted and crcs.keys() == index["weight_map"].keys() and noted != index_metadata(crcs)[METADATA_KEY]:
+        raise ValueError(
+            f"{where} and its shards are from different checkpoints; copy or download them again"
+        )
+
+
 def reconcile(
     configured: object, config_path: object, by_file: Mapping[Any, Description]
 ) -> tuple[dict[str, Encoding], dict[str, dict[str, Any]]]:

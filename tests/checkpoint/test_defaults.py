@@ -74,7 +74,11 @@ def test_any_other_model_is_refused_with_the_choices(tmp_path, out, make, change
     assert prune_checkpoint(source, out, 2, 4, method="magnitude")["settings"]["method"] == "magnitude"
 
 
-def test_magnitude_is_the_default_for_bare_tensors(llama, out):
+def test_magnitude_is_the_default_only_for_bare_tensors(llama, out):
+    with pytest.raises(ValueError, match=r"one file of a model; name its folder.*--method magnitude"):
+        prune_checkpoint(llama / "model.safetensors", out, 2, 4)
+    assert not out.exists()
+    (llama / "config.json").write_text('{"epochs": 3}')
     assert prune_checkpoint(llama / "model.safetensors", out, 2, 4)["settings"]["method"] == "magnitude"
 
 

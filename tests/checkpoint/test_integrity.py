@@ -85,6 +85,23 @@ def test_a_flipped_bit_in_a_name_is_refused(packed):
         check_checkpoint(packed, 2, 4)
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_shard_of_another_checkpoint_is_refused(tmp_path, is_saved):
+    for name, scale in ("ours", 1), ("theirs", 2):
+        model = make_model("llama")
+        model.get_parameter(NAME).data *= scale
+        source = save_model(tmp_path / f"dense-{name}", model, max_shard_size="12kB")
+        prune_checkpoint(source, tmp_path / name, 2, 4, method="magnitude", packed=True)
+        if is_saved:
+            load(tmp_path / name).save_pretrained(tmp_path / f"saved-{name}", max_shard_size="12kB")
+    ours, theirs = (tmp_path / f"{'saved-' * is_saved}{name}" for name in ("ours", "theirs"))
+    shard = json.loads((theirs / "model.safetensors.index.json").read_text())["weight_map"][NAME]
+    shutil.copy(theirs / shard, ours)
+    for use in load, lambda folder: check_checkpoint(folder, 2, 4):
+        with pytest.raises(ValueError, match="are from different checkpoints"):
+            use(ours)
+
+
 def test_it_survives_a_rewritten_configuration_and_a_lost_report(tmp_path, packed):
     expected = check_checkpoint(packed, 2, 4)
     unpack_checkpoint(packed, tmp_path / "expected")

@@ -1,11 +1,13 @@
 """Opening a checkpoint: one safetensors file, a model folder or a hub name."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...packed.encodings import is_ours
+from ...packed.headers import require_one_checkpoint
 from . import filenames, hub
 from .filenames import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX_SUFFIX, LOCK, REPORT, WORK_FOLDER
 from .files import Stamps, read_json, stamp
@@ -47,6 +49,13 @@ class Checkpoint:
     def is_model(self) -> bool:
         """Whether it is more than bare tensors."""
         return not _MODEL_KEYS.isdisjoint(self.config)
+
+    @property
+    def is_part_of_model(self) -> bool:
+        """Whether it is a single file in a model's folder."""
+        with suppress(OSError, ValueError):
+            return not self.is_folder and not _MODEL_KEYS.isdisjoint(read_json(self.path.parent / CONFIG))
+        return False
 
     @property
     def has_adapter(self) -> bool:
@@ -135,3 +144,7 @@ def _check_index(index: Path, weight_map: dict[str, str], shards: tuple[Shard, .
     for tensor_name, name in weight_map.items():
         if (tensor_name, name) not in stored:
             raise ValueError(f"{index} places {tensor_name!r} in {name}, which does not hold it")
+    crcs = {
+        entry.slot.name: entry.crc for shard in shards for entry in shard.entries if entry.crc is not None
+    }
+    require_one_checkpoint(read_json(index), crcs, index)

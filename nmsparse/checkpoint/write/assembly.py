@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...packed import encodings
-from ...packed.headers import METADATA_KEY
+from ...packed.headers import METADATA_KEY, index_metadata
 from ..read.filenames import CONFIG
 from ..read.files import read_json
 from ..read.history import Measures, Report
@@ -48,7 +48,8 @@ class Assembly:
         self._sparse = {name: sparsity for name, sparsity in sparse.items() if name not in self._filled}
         self.tensors, self.to_prune = dict(source.tensors), set(to_prune)
         self._measures: Measures = {}
-        self._checksums: dict[str, Any] = {}
+        self._checksums: dict[str, Any] = {}  # of the files
+        self._crcs: dict[str, int] = {}  # of their arrays
 
     def block_job(self, number: int, names: Iterable[str], kind: str) -> FileJob:
         """The job that stages these tensors, ahead of the shards."""
@@ -90,6 +91,7 @@ class Assembly:
             receipts |= write_files(executor, pending, prune, lambda path: count(changes[path]))
         for path, receipt in receipts.items():
             self._checksums[self._target.name_of(path)] = receipt["checksum"]
+            self._crcs |= receipt.get("crcs", {})
             for name, fields in receipt["measures"].items():
                 self._measures[name] = fields | self._measures.get(name, {})
 
@@ -155,7 +157,8 @@ class Assembly:
             for slot in tensor.slots(self._encodings.get(tensor.name))
         }
         metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-        metadata = metadata | {"total_size": sum(slot.nbytes for slot in homes)}
+        metadata = {key: value for key, value in metadata.items() if key != METADATA_KEY}
+        metadata |= {"total_size": sum(slot.nbytes for slot in homes)} | index_metadata(self._crcs)
         return index | {
             "metadata": metadata,
             "weight_map": {slot.name: homes[slot] for slot in sorted(homes)},

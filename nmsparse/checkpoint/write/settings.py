@@ -63,6 +63,11 @@ class Settings:
             return self
         if source.is_model and self.method != "magnitude":
             return replace(self, options=self.options._replace(self_calibration=True), is_implied=True)
+        if source.is_part_of_model and self.method is None:
+            raise ValueError(
+                f"{source.path} is one file of a model; name its folder to calibrate the model, or pass "
+                "--method magnitude, which can ruin it"
+            )
         if self.options.distill:
             raise ValueError("distillation needs calibration text or self-calibration to train on")
         if (self.options.windows, self.options.window_length) != (None, None):

@@ -66,7 +66,7 @@ class FileJob:
 
 
 def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambda: None) -> dict[str, Any]:
-    """Run the job, a tensor at a time, and return its receipt: the file's checksum, and its `Measures`."""
+    """Run the job, a tensor at a time, and return its receipt: the checksums, and the `Measures`."""
     slots = [tensor.slots(job.encodings.get(tensor.name)) for tensor in job.tensors]
     # Further parts go last, and those of bytes very last, so that they leave the other arrays aligned.
     further = sorted((slot for own in slots for slot in own[1:]), key=lambda slot: slot.dtype == "U8")
@@ -106,6 +106,7 @@ def write_file(job: FileJob, prune: Prune, on_tensor: Callable[[], None] = lambd
         measures[name] = {"zeros": _verify(saved[name], sparsity, decoded_crcs.get(name))} | measures[name]
     require_unchanged(job.stamps)
     receipt = {"checksum": checksum(job.output), "measures": measures}
+    receipt["crcs"] = stored_crcs if job.is_sealed else {}
     write_json(job.receipt, receipt)
     return receipt
 
