@@ -7,6 +7,7 @@ from types import ModuleType
 import numpy as np
 
 from .._core.arrays import Array
+from .._core.arrays.dtypes import largest_finite
 from .._core.bundle import Pruned, Wrapped
 from ..masks.solvers import apply_mask
 from .alps import alps
@@ -64,10 +65,8 @@ class Reconstruction:
         return float(self._xp.vdot(error, error if gram is None else error @ gram))
 
     def _restored(self, pruned: Pruned) -> Pruned:
-        import ml_dtypes  # Slow to import, and only needed here.
-
         # An updated weight can outgrow its type: float16 ends at 65,504.
-        values, largest = pruned.weight, float(ml_dtypes.finfo(self._w.dtype).max)
+        values, largest = pruned.weight, largest_finite(self._w.dtype)
         with np.errstate(over="ignore"):
             values *= self._w_scale
             values = self._xp.clip(values, -largest, largest, out=values).astype(self._w.dtype, copy=False)

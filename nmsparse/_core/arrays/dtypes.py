@@ -32,6 +32,11 @@ def accumulator(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
 
 
+def largest_finite(dtype: np.dtype) -> float:
+    """Its bits are one below infinity's. NumPy's ``finfo`` does not know bfloat16."""
+    return float((np.array([np.inf], dtype).view(f"u{dtype.itemsize}") - 1).view(dtype)[0])
+
+
 def is_float(dtype: object) -> bool:
     """Whether a dtype of NumPy or PyTorch, or the name of one, is among ``FLOATS``."""
     return str(dtype).removeprefix("torch.") in map(str, FLOATS)

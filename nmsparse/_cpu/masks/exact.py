@@ -267,7 +267,7 @@ def exact(out: Any, strip: Any, settings: Settings, width: Any, work: Any) -> No
         noise, coarse = splat(MIN_NOISE, int32, LANES), _ALL_LANES
     _spread_noise(noise_table, maximum(noise, MIN_NOISE), m)
     _quantise(scores, magnitudes, noise_table, m, width)
-    _solve_scores(kept, scores, v, int(_ALL_LANES), settings, width, tile(work, 3, width))
+    _solve_scores(kept, scores, v, int64(_ALL_LANES), settings, width, tile(work, 3, width))
 
     if coarse:
         _price_lines(u, u, scores, size(width), 1, v, 2 * SWEEPS, settings, width)

@@ -15,6 +15,7 @@ from ..._core.scores import block_width
 from ..runtime.jit import helper, inline, kernel
 from ..runtime.networks import LANES, deinterleave, interleave, middle_pair, sort_line
 from ..runtime.records import call_routine
+from ..runtime.side_by_side import compile_side_by_side
 from ..runtime.simd import Static, load, local, maximum, pointer, prefetch, size, splat, store, view, where
 from ..runtime.strided import NONE_FOUND, describe, first_found, matrices
 from ..runtime.threads import run_in_parts, scratch
@@ -87,10 +88,15 @@ def solve_blocks(
     """Run a :func:`block_kernel` on all threads; ``static`` replaces the width as its template argument."""
     m = settings.m
     blocks, width, scratch_bytes = _measure(w.shape, m)
-    arguments = describe(w), describe(out), settings[:5], Static(static or width), strip_loader()
+    arguments = describe(w), describe(out), settings[:5], Static(static or width)
+    if not strip_loader.cache_info().currsize:
+        compile_side_by_side(lambda: solve_range(*arguments, 0, scratch(0), 0, 0), strip_loader)
+    loader = strip_loader()
 
     def solve_groups(start: int, stop: int) -> int:
-        return solve_range(*arguments, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks))
+        return solve_range(
+            *arguments, loader, scratch(scratch_bytes), start * LANES, min(stop * LANES, blocks)
+        )
 
     return first_found(run_in_parts(solve_groups, -(-blocks // LANES), blocks * m * m * cycles_per_cell))
 

@@ -97,6 +97,11 @@ def plan_tiles(x: Layout, wrapper: Wrapper = NO_WRAPPER) -> Callable[..., tuple[
     return cut
 
 
+def compile_tile_copy(real: np.dtype) -> None:
+    """Compile the kernel of :func:`plan_tiles`, by a launch on no items."""
+    parallel_for(_fill_tiles, (0, (0, 0), 0, 0, 0, real), 0, 0, 0)
+
+
 @inline
 def tiles_of(x: Vectors, address: int) -> Tiles:
     """The tiles of x, which lie at this address."""

@@ -1,9 +1,11 @@
 """The product in tiles. An item is a range of outputs for a few tiles, which share W's blocks."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import int64
 
 from ..._core.arrays import Layout, Routine, accumulator
@@ -12,12 +14,14 @@ from ..runtime.jit import inline
 from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.processor import REGISTER_BYTES
 from ..runtime.records import address, read_record
+from ..runtime.side_by_side import compile_side_by_side
 from ..runtime.simd import clear, pointer
 from ..runtime.threads import thread_count
 from ..runtime.tiles import staging_pitch, store_tile
 from .batch_tiles import (
     TILE_BYTES,
     TILES,
+    compile_tile_copy,
     cut_masks,
     panel_depth,
     panel_of,
@@ -92,11 +96,18 @@ def plan_tiled(
     cycles = packed.values.size * (1 + batch * real.itemsize / REGISTER_BYTES / 2)
 
     def multiply(x_at: int, values: int, bitmap: int, y_at: int, left: int = 0, right: int = 0) -> None:
+        _compile_kernels(real)
         tiles, _kept = cut(x_at, right)
         operands = address(description), tiles, values, bitmap, y_at, left, real
         parallel_for(_multiply_tiles, operands, items, cycles, memory)
 
     return multiply
+
+
+@functools.cache
+def _compile_kernels(real: np.dtype) -> None:
+    on_no_items = functools.partial(parallel_for, _multiply_tiles, (0, 0, 0, 0, 0, 0, real), 0, 0, 0)
+    compile_side_by_side(on_no_items, functools.partial(compile_tile_copy, real))
 
 
 def _cut_up(

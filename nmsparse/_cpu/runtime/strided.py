@@ -58,17 +58,19 @@ def address_of(array: Matrices, matrix: int, row: int, column: int) -> int:
 
 @inline
 def _copy_words(word: Any, target: Any, source: Any, lines: int, length: int) -> None:
+    (to, to_line, to_step), (at, at_line, at_step) = target, source
     for line in range(lines):
-        to, at = target[0] + line * target[1], source[0] + line * source[1]
         for k in range(length):
-            pointer(to + k * target[2], word)[0] = pointer(at + k * source[2], word)[0]
+            value = pointer(at + line * at_line + k * at_step, word)[0]
+            pointer(to + line * to_line + k * to_step, word)[0] = value
 
 
 @helper
 def gather(target: Any, source: Any, rows: int, columns: int, itemsize: int) -> None:
     """Copy a rectangle between two (address, row stride, column stride) places, in the source's order."""
-    if rows > 1 and abs(source[1]) < abs(source[2]):
-        target, source = (target[0], target[2], target[1]), (source[0], source[2], source[1])
+    (to, to_row, to_column), (at, at_row, at_column) = target, source
+    if rows > 1 and abs(at_row) < abs(at_column):
+        target, source = (to, to_column, to_row), (at, at_column, at_row)
         rows, columns = columns, rows
     if itemsize == 4:
         _copy_words(uint32, target, source, rows, columns)
