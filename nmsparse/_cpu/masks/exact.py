@@ -196,10 +196,13 @@ def _mend(
         prices[j], excess[j] = v[j * LANES + lane], counts[j * LANES + lane] - n
     real = iota(int32, width) < m
     over, short = bits(load(excess, width) > 0), bits((load(excess, width) < 0) & real)
-    for i in range(m):
-        row, keep = load(block + i * size(width), width), kept_row(kept, lane, i, width)
-        store(entering + i * size(width), where(keep, -_BARRED, maximum(row, -_BARRED)))
-        rows = where(keep, rows | (1 << i), rows)
+    for top in range(0, size(width), 32):  # In 32 bits, the lanes line up with those of the scores.
+        some_rows = splat(0, uint32, width)
+        for i in range(top, min(top + 32, m)):
+            row, keep = load(block + i * size(width), width), kept_row(kept, lane, i, width)
+            store(entering + i * size(width), where(keep, -_BARRED, maximum(row, -_BARRED)))
+            some_rows |= where(keep, splat(1 << (i - top), uint32, width), 0)
+        rows |= convert(some_rows, int64) << top
     store(keepers, rows)
 
     while over:
