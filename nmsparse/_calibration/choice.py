@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import nn
 
+from .._core.checks import some_of
 from .._core.name_filter import NameFilter
 from ..torch.dense import count_owners, weight_obstacle
 from .fit.layerwise import Result, shortfall
 from .trace.weights import Weight
-
-_NAMES_SHOWN = 6
 
 
 class Errors(dict[str, float]):
@@ -77,6 +76,5 @@ def choose(
 
 def _warn(outcome: str, reasons: Mapping[str, str], depth: int) -> None:
     if reasons:
-        shown = [f"{name} ({reason})" for name, reason in reasons.items()]
-        more = f" and {len(shown) - _NAMES_SHOWN} more" if shown[_NAMES_SHOWN:] else ""
-        warnings.warn(f"{outcome}: {', '.join(shown[:_NAMES_SHOWN])}{more}", stacklevel=4 + depth)
+        shown = some_of([f"{name} ({reason})" for name, reason in reasons.items()])
+        warnings.warn(f"{outcome}: {shown}", stacklevel=4 + depth)

@@ -1,6 +1,7 @@
 """Argument checks that several public modules share."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from .scores import MAX_M
@@ -14,6 +15,11 @@ def check_integer(name: str, value: Any) -> int:
         except TypeError:
             pass
     raise TypeError(f"{name} must be an integer, got {value!r}")
+
+
+def some_of(names: Sequence[str], most: int = 6, rest: str = "more") -> str:
+    """For a message: the first few, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} {rest}" if names[most:] else "")
 
 
 def check_pattern(n: Any, m: Any) -> tuple[int, int]:

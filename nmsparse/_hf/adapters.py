@@ -1,6 +1,5 @@
 """PEFT's internals: seeing each new adapter, and teaching a LoRA config further kinds of layer."""
 
-import functools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 
 from ..torch._pretrained import NO_FOLDER, was_changed
 from ..torch.layer import StructuredLinear
+from .patching import patch
 from .versions import PEFT
 
 with PEFT.guard():
@@ -21,23 +21,22 @@ __all__ = ["LoraLinear", "check_adapters_to_merge", "is_of_a_saved_adapter", "re
 
 def register(around: Callable[[Any, nn.Module, str], AbstractContextManager[None]]) -> None:
     """Run ``around(config, model, name)`` around each injection of an adapter, by whatever route."""
-    inject, add = BaseTuner.inject_adapter, PeftModel.add_adapter
-    if hasattr(inject, "knows_nmsparse"):
-        return
 
-    @functools.wraps(inject)
-    def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    def inject_adapter(
+        inject: Any, self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
+    ) -> Any:
         _check_base(self.peft_config[adapter_name], model)
         with around(self.peft_config[adapter_name], model, adapter_name):
             return inject(self, model, adapter_name, *args, **kwargs)
 
-    @functools.wraps(add)
-    def add_adapter(self: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_adapter(
+        add: Any, self: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         _check_base(peft_config, self)  # Prompt tuning injects nothing.
         return add(self, adapter_name, peft_config, *args, **kwargs)
 
-    inject_adapter.knows_nmsparse = True  # type: ignore[attr-defined]
-    BaseTuner.inject_adapter, PeftModel.add_adapter = inject_adapter, add_adapter
+    patch(BaseTuner, "inject_adapter", inject_adapter)
+    patch(PeftModel, "add_adapter", add_adapter)
 
 
 def _check_base(config: Any, model: nn.Module) -> None:

@@ -96,9 +96,8 @@ def find_conversions(model: Any, stored: Collection[str]) -> dict[str, Conversio
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     conversions: dict[str, Conversion] = {}
     for name, (key, pattern) in targets(model, mapping, stored).items():
-        conversions.setdefault(key, Conversion(key, [], by_pattern.get(pattern))).sources.append(
-            (name, pattern)
-        )
+        conversion = conversions.setdefault(key, Conversion(key, [], by_pattern.get(pattern)))
+        conversion.sources.append((name, pattern))
     conversions |= {name: conversion for conversion in conversions.values() for name in conversion.made_names}
     _untie(model, conversions)
     expected = model.state_dict(keep_vars=True)

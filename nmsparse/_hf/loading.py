@@ -8,12 +8,13 @@ to our layer, which takes those two and reads the rest of its tensors from the f
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from torch import Tensor, nn
 
+from .._core.checks import some_of
 from ..packed import encodings
 from ..packed.encodings import Encoding
 from ..torch._packed_base import compile_kernels
@@ -27,8 +28,6 @@ with TRANSFORMERS.guard():
     from transformers.core_model_loading import WeightConverter
     from transformers.quantizers import HfQuantizer, auto
     from transformers.utils.quantization_config import QuantizationConfigMixin
-
-_NAMES_SHOWN = 6
 
 
 class Description(QuantizationConfigMixin):
@@ -78,7 +77,8 @@ class Loader(HfQuantizer):
         for name in self._entries:
             self._prepare_layer(model, name, found.get(name))
         if expanded:
-            warnings.warn(_expansion_warning(expanded), stacklevel=2)
+            causes = "; ".join(f"{some_of(names)} ({reason})" for reason, names in expanded.items())
+            warnings.warn(f"these tensors cannot run packed, and are made dense: {causes}", stacklevel=2)
 
         # A converter may rename all of a part's key but its ending.
         ignored = {f"{end}$" for tensor in self._packed.values() for end in tensor.keys("").values() if end}
@@ -236,14 +236,6 @@ def _why_dense(model: Any, key: str, tensor: Encoding, owners: Counter[nn.Parame
     if tensor.transposed != is_conv1d(dense):
         return "it was packed along the layer's outputs"
     return obstacle(dense, owners)
-
-
-def _expansion_warning(expanded: Mapping[str, list[str]]) -> str:
-    lines = []
-    for reason, names in expanded.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        lines.append(f"{', '.join(names[:_NAMES_SHOWN])}{more} ({reason})")
-    return "these tensors cannot run packed, and are expanded to dense ones: " + "; ".join(lines)
 
 
 def register() -> None:

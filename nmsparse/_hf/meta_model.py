@@ -138,9 +138,7 @@ def _builder(folder: Path, config: Any) -> Callable[..., Any]:
     is_usual = not names or any(
         name == getattr(usual, "__name__", None) or name.endswith("ForCausalLM") for name in names
     )
-    if (
-        is_usual and type(config) in mappings[0]
-    ):  # this also finds the text model in a multimodal configuration
+    if is_usual and type(config) in mappings[0]:  # also for the text model in a multimodal configuration
         return partial(transformers.AutoModelForCausalLM.from_config, trust_remote_code=False)
     named: Any = getattr(transformers, names[0], None) if names else usual
     if not hasattr(named, "_from_config"):

@@ -5,7 +5,6 @@ A model without our layers passes through unchanged.
 """
 
 import copy
-import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from ..torch._masked_layer import MaskedLinear, was_masked
 from ..torch.dense import dense_weight, is_conv1d, is_dense, is_in_place_of_conv1d
 from ..torch.layer import StructuredLinear
 from .layer_entries import LAYERS, describe_layer, layer_class
+from .patching import patch
 from .saved_names import opens_under_own_names, original_names
 from .sealing import sealing
 from .versions import TRANSFORMERS
@@ -31,24 +31,19 @@ _NOT_DISTRIBUTED = "distributed_checkpoint=True cannot store nmsparse's layers; 
 
 
 def register() -> None:
-    save = PreTrainedModel.save_pretrained
-    if hasattr(save, "knows_nmsparse"):
-        return
-
-    @functools.wraps(save)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        has_layers = any(isinstance(each, StructuredLinear) or was_masked(each) for each in self.modules())
-        if not has_layers or _saves_only_adapters(self):
-            with _described(self.config, None):
-                return save(self, *args, **kwargs)
-        call = inspect.signature(save).bind(self, *args, **kwargs)
-        with _described(self.config, _prepare(self, call.arguments)):
-            return save(*call.args, **call.kwargs)
-
     layers: Any = StructuredLinear
     layers._is_hf_initialized = True  # Or transformers would write to the weight, as of any nn.Linear.
-    save_pretrained.knows_nmsparse = True  # type: ignore[attr-defined]
-    PreTrainedModel.save_pretrained = save_pretrained
+    patch(PreTrainedModel, "save_pretrained", _save_pretrained)
+
+
+def _save_pretrained(save: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    has_layers = any(isinstance(each, StructuredLinear) or was_masked(each) for each in model.modules())
+    if not has_layers or _saves_only_adapters(model):
+        with _described(model.config, None):
+            return save(model, *args, **kwargs)
+    call = inspect.signature(save).bind(model, *args, **kwargs)
+    with _described(model.config, _prepare(model, call.arguments)):
+        return save(*call.args, **call.kwargs)
 
 
 @TRANSFORMERS.guard()

@@ -3,7 +3,6 @@
 It gives a quantiser no say in a shard's metadata, and looks for a quantiser in the configuration alone.
 """
 
-import functools
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 from .._files.atomic import write_json
 from ..packed import encodings, headers
 from .loading import Description
+from .patching import patch
 from .tensor_files import Files, crc_of, index_of
 from .versions import TRANSFORMERS
 
@@ -45,37 +45,34 @@ class _DescribedInFiles(Exception):
 
 @TRANSFORMERS.guard()
 def register() -> None:
-    save, choose_dtype = modeling_utils.safe_save_file, modeling_utils._get_dtype
-    load = PreTrainedModel.from_pretrained.__func__
-    if hasattr(save, "knows_nmsparse"):
-        return
+    patch(modeling_utils, "safe_save_file", _save_file)
+    patch(modeling_utils, "_get_dtype", _check_files)
+    patch(PreTrainedModel, "from_pretrained", _from_pretrained)
 
-    def save_file(tensors: dict[str, Any], filename: Any, metadata: dict[str, str] | None = None) -> None:
-        if being_saved := _being_saved.get(None):
-            description, shards = being_saved
-            whole: Any = encodings.contents(description, filename)
-            shares = ({name: each for name, each in part.items() if name in tensors} for part in whole)
-            crcs = shards[Path(filename)] = {name: crc_of(tensor) for name, tensor in tensors.items()}
-            metadata = (metadata or {}) | headers.to_metadata(encodings.describe(*shares), crcs)
-        save(tensors, filename, metadata=metadata)
 
-    def check_files(dtype: Any, paths: Any, config: Any, *others: Any, **options: Any) -> Any:
-        """The first step of a load that sees both the files and the configuration."""
-        is_readable = paths and all(str(path).endswith(".safetensors") for path in paths)
-        if is_readable and getattr(config, "quantization_config", None) is None:
-            tensors, layers = Files(paths).contents(None)
-            if tensors or layers:
-                raise _DescribedInFiles(encodings.describe(tensors, layers))
-        return choose_dtype(dtype, paths, config, *others, **options)
+def _save_file(save: Any, tensors: dict[str, Any], filename: Any, metadata: Any = None) -> None:
+    if being_saved := _being_saved.get(None):
+        description, shards = being_saved
+        whole: Any = encodings.contents(description, filename)
+        shares = ({name: each for name, each in part.items() if name in tensors} for part in whole)
+        crcs = shards[Path(filename)] = {name: crc_of(tensor) for name, tensor in tensors.items()}
+        metadata = (metadata or {}) | headers.to_metadata(encodings.describe(*shares), crcs)
+    save(tensors, filename, metadata=metadata)
 
-    @functools.wraps(load)
-    def from_pretrained(cls: Any, *args: Any, **options: Any) -> Any:
-        try:
-            return load(cls, *args, **options)
-        except _DescribedInFiles as found:
-            description = Description(**found.args[0])
-        return load(cls, *args, **options | {"quantization_config": description})
 
-    save_file.knows_nmsparse = True  # type: ignore[attr-defined]
-    modeling_utils.safe_save_file, modeling_utils._get_dtype = save_file, check_files
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+def _check_files(choose_dtype: Any, dtype: Any, paths: Any, config: Any, *others: Any, **options: Any) -> Any:
+    """The first step of a load that sees both the files and the configuration."""
+    is_readable = paths and all(str(path).endswith(".safetensors") for path in paths)
+    if is_readable and getattr(config, "quantization_config", None) is None:
+        tensors, layers = Files(paths).contents(None)
+        if tensors or layers:
+            raise _DescribedInFiles(encodings.describe(tensors, layers))
+    return choose_dtype(dtype, paths, config, *others, **options)
+
+
+def _from_pretrained(load: Any, /, *args: Any, **options: Any) -> Any:
+    try:
+        return load(*args, **options)
+    except _DescribedInFiles as found:
+        description = Description(**found.args[0])
+    return load(*args, **options | {"quantization_config": description})

@@ -33,9 +33,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
 
     def write_line(phase: str, done: int, total: int) -> None:
         nonlocal last_line
-        if (
-            left := pace.time_left(phase, done, total)
-        ) and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+        left = pace.time_left(phase, done, total)
+        if left and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             print(f"{phase}: {done}/{total}, {left}", file=sys.stderr, flush=True)
             last_line = time.monotonic()
 

@@ -6,11 +6,10 @@ import statistics
 from collections import Counter
 from typing import Any
 
+from .._core.checks import some_of
 from .._core.scheme import Scheme
 from ..checkpoint.write.report import MULTIPLIED_OUT
 from .terminal import say, say_rows
-
-_NAMES_SHOWN = 3
 
 
 def pruned_now(report: dict[str, Any]) -> list[dict[str, Any]]:
@@ -44,20 +43,13 @@ def show_plan(report: dict[str, Any]) -> None:
 
 def show_summary(report: dict[str, Any], destination: str) -> None:
     entries, measure = pruned_now(report), measure_of(report)
-    steps = report["settings"].get("distill")
-    say(
-        f"Pruned {len(entries)} tensors to {headline(report)}"
-        + f", and distilled for {steps} steps" * bool(steps)
-    )
+    distilled = f", and distilled for {steps} steps" if (steps := report["settings"].get("distill")) else ""
+    say(f"Pruned {len(entries)} tensors to {headline(report)}{distilled}")
     worst = (max if measure == "reconstruction_error" else min)(entries, key=lambda entry: entry[measure])
     mean = statistics.fmean(rating_of(entry, measure) for entry in entries)
-    rows = [
-        ("sparsity", f"{report['sparsity']:.1%} of all {report['values']:,} stored values"),
-        (
-            measure.replace("_", " "),
-            f"mean {mean:.1%}, worst {rating_of(worst, measure):.1%} in {worst['name']}",
-        ),
-    ]
+    spread = f"mean {mean:.1%}, worst {rating_of(worst, measure):.1%} in {worst['name']}"
+    sparsity = f"{report['sparsity']:.1%} of all {report['values']:,} stored values"
+    rows = [("sparsity", sparsity), (measure.replace("_", " "), spread)]
     if result := report.get("perplexity"):
         before, after = (
             f"{result[when]:.2f}" if result[when] else "not finite" for when in ("before", "after")
@@ -100,11 +92,8 @@ def _grouped(entries: list[dict[str, Any]], field: str, label: str) -> list[tupl
     for entry in entries:
         if field in entry:
             groups.setdefault(entry[field], []).append(entry["name"])
-    rows = []
-    for reason, names in groups.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more in the report" if names[_NAMES_SHOWN:] else ""
-        rows.append((label, f"{len(names)}: {reason} ({', '.join(names[:_NAMES_SHOWN])}{more})"))
-    return rows
+    shown = {reason: some_of(names, 3, "more in the report") for reason, names in groups.items()}
+    return [(label, f"{len(names)}: {reason} ({shown[reason]})") for reason, names in groups.items()]
 
 
 def _form_of(entry: dict[str, Any]) -> str:
@@ -125,13 +114,8 @@ def _show_storage(report: dict[str, Any], rows: list[tuple[str, str]], destinati
         could_shrink = round(after / before, 2) == 1 and not report["settings"].get("packed")
         advice = "; --packed stores only the kept weights" if could_shrink and report["pruned"] else ""
         rows.append(("size", f"{_size(before)} before, {_size(after)} after ({after / before:.2f}x){advice}"))
-    if report["left_out_files"]:
-        rows.append(
-            (
-                "not copied",
-                ", ".join(dict.fromkeys(re.sub("/.*", "/", name) for name in report["left_out_files"])),
-            )
-        )
+    if left_out := dict.fromkeys(re.sub("/.*", "/", name) for name in report["left_out_files"]):
+        rows.append(("not copied", ", ".join(left_out)))
     say_rows([("", *row) for row in rows])
     is_transposable = {entry.get("transposable", True) for entry in report["pruned"]} == {True}
     say(f"Saved to {destination}, read back and verified{' along rows and columns' * is_transposable}.")

@@ -36,9 +36,7 @@ class Reconstruction:
         xp, problem, own = self._xp, self._problem, np.s_[:, : self._w.shape[1]]
         assert problem is not None
         if within is not None:
-            mask_of(
-                problem.w[own], within=within
-            )  # Refuses now, and by its place in w, a block with no mask.
+            mask_of(problem.w[own], within=within)  # Refuses a block with no mask, by its place in w.
             within = xp.pad(within, ((0, 0), (0, self._missing)), constant_values=True)
         if method == "sparsegpt":
             pruned, mask = sparsegpt(problem, self._m, mask_of, within)

@@ -179,10 +179,8 @@ class MonarchLinear(KSLinear):
     def from_dense(cls, dense: nn.Module, **options: Any) -> Self:  # type: ignore[override]
         """The Monarch layer nearest to an ``nn.Linear`` or a GPT-2 ``Conv1D``."""
         weight = dense_weight(dense)
-        out_features, in_features = weight.shape
-        return cls(in_features, out_features, dense.bias is not None, "meta", weight.dtype, **options)._fit(
-            dense
-        )
+        layer = cls(weight.shape[1], weight.shape[0], dense.bias is not None, "meta", weight.dtype, **options)
+        return layer._fit(dense)
 
 
 def _block_masks(factors: Iterable[Tensor], sparsity: Any, refresh_every: int | None) -> nn.ModuleList | None:

@@ -76,9 +76,8 @@ class PackedLinear(PackedBase):
         if masked.is_finished:
             raise ValueError("finish_dense has dropped this layer's mask")
         weight = masked.to_dense().detach()
-        return cls._replacing(masked, weight, n=masked.mask.n, m=masked.mask.m)._prune(
-            weight, masked.mask.keep
-        )
+        layer = cls._replacing(masked, weight, n=masked.mask.n, m=masked.mask.m)
+        return layer._prune(weight, masked.mask.keep)
 
     def to_masked(
         self, *, refresh_every: int | None = None, masked_decay: float = 0.0

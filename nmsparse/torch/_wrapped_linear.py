@@ -94,10 +94,8 @@ class WrappedLinear(PackedBase):
         """The layer in place of ``dense``, from what ``prune_wrapped`` made of it with this ``block``."""
         weight, core = dense_weight(dense), matrix.core
         layer = cls._replacing(dense, weight, n=core.n, m=core.m, transposable=core.transposable, block=block)
-        if core.transposed or (matrix.left.shape, matrix.right.shape) != (
-            layer.left.shape,
-            layer.right.shape,
-        ):
+        fits = matrix.left.shape == layer.left.shape and matrix.right.shape == layer.right.shape
+        if core.transposed or not fits:
             raise ValueError(
                 f"{matrix} was not made from a {type(dense).__name__} like this with block={block}"
             )

@@ -1,20 +1,20 @@
 """Moving warm starts and masks on under ``Trainer``."""
 
-import functools
 from typing import Any
 
+import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
-from transformers import TrainerCallback
 
+from .._hf.patching import patch
 from ..torch import KSLinear, advance
 from ..torch._compat import FSDP1_CHILD
 from ..torch._mask import Mask
 from ..torch._masked_layer import flip_rate_of
 
 
-class AdvanceCallback(TrainerCallback):
+class AdvanceCallback(transformers.TrainerCallback):
     """Calls :func:`nmsparse.torch.advance` once after each optimiser step of a ``Trainer``.
 
     The schedules live in the model's state dict, so ``resume_from_checkpoint`` restores them. Only a
@@ -39,7 +39,7 @@ class AdvanceCallback(TrainerCallback):
         self._forget_wrapper()
         model = parts["model"]
         _check_engine(args, model)
-        _log_flip_rate()
+        patch(transformers.Trainer, "log", _log_flip_rate)
 
         def notice(module: nn.Module, inputs: Any) -> None:
             if isinstance(module, DistributedDataParallel) and model in module.modules():
@@ -75,20 +75,11 @@ class AdvanceCallback(TrainerCallback):
         self._wrapper = None
 
 
-@functools.cache
-def _log_flip_rate() -> None:
+def _log_flip_rate(log: Any, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
     """A callback's ``on_log`` comes too late: after the history has its entry, and after the loggers."""
-    from transformers import Trainer
-
-    log = Trainer.log
-
-    @functools.wraps(log)
-    def log_with_flip_rate(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-        if "loss" in logs and (masks := [m for m in _masks(self.model) if m.refresh_every]):
-            logs["flip_rate"] = flip_rate_of(masks)
-        return log(self, logs, *args, **kwargs)
-
-    Trainer.log = log_with_flip_rate
+    if "loss" in logs and (masks := [m for m in _masks(trainer.model) if m.refresh_every]):
+        logs["flip_rate"] = flip_rate_of(masks)
+    return log(trainer, logs, *args, **kwargs)
 
 
 def _masks(model: nn.Module) -> list[Mask]:

@@ -67,10 +67,9 @@ def prune_blocks(
                 for replay in replays:
                     replay.enter(stack)
             for block in stack:
+                own = {name: left.pop(name) for name in runner.parts[block] if name in left}
                 with evaluating(runner.model, runner.device):
-                    results = pass_block(
-                        block, {name: left.pop(name) for name in runner.parts[block] if name in left}
-                    )
+                    results = pass_block(block, own)
                 if results:
                     yield block, results
                 if not left:

@@ -107,9 +107,8 @@ class Match:
             return "transformers splits, merges or permutes it"
         if reason := weight_obstacle(self.model.model, home, owners):
             return reason
-        is_turned = chosen[conversion.stored_names[0]].transposed != (
-            self._found.weights[home].inputs_axis == 0
-        )
+        sparsity, weight = chosen[conversion.stored_names[0]], self._found.weights[home]
+        is_turned = sparsity.transposed != (weight.inputs_axis == 0)
         return "its axis of inputs cannot be told from the file" if is_turned else None
 
     def _obstacle(self, home: str, chosen: Mapping[str, Sparsity]) -> str | None:
