@@ -178,7 +178,7 @@ class Loader(HfQuantizer):
             for part, tensor in self._files.decode(name, self._packed[name], dense.weight)[0].items():
                 is_new = isinstance(getattr(layer, part), nn.Parameter) and tensor is not dense.weight
                 setattr(layer, part, nn.Parameter(tensor) if is_new else tensor)
-            layer.bias = dense.bias
+            layer.bias, layer.is_checked = dense.bias, True
         else:
             self._fill(layer, name, dense)
         if hasattr(dense, "_hf_hook"):  # It moves the input, if the model spans several devices.

@@ -12,6 +12,7 @@ from ..masks import nm_mask
 from ..packed import NMMatrix, pack
 from ..packed.encodings import encoding_for
 from ..packed.layout import PackedLayout
+from ._compat import is_traced
 from ._mask import lossless_mask
 from ._ops.autograd import is_exporting_onnx, refuse_forward_mode
 from ._ops.packed import kept_positions, nm_matmul, nm_unpack, standard_gather, standard_unpack
@@ -24,12 +25,16 @@ from .layer import StructuredLinear
 class PackedBase(StructuredLinear):
     """A layer whose weight is, or is built around, an N:M matrix under a fixed mask: its *core*."""
 
+    is_checked = True
+    """False on the meta device, where a loader such as accelerate sets the arrays and skips the signature."""
+
     def __init__(self, layout: PackedLayout, bias: bool, device: Any, dtype: torch.dtype | None) -> None:
         super().__init__()
         (self.out_features, self.in_features), (self.n, self.m, self.transposable, _) = layout
         self.values = nn.Parameter(torch.empty(layout.values_shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(self.out_features, device=device, dtype=dtype)) if bias else None
         self.register_buffer("bitmap", torch.empty(layout.bitmap_shape, device=device, dtype=torch.uint8))
+        self.is_checked = not self.values.is_meta
 
     @property
     def bitmap(self) -> Tensor:
@@ -49,6 +54,8 @@ class PackedBase(StructuredLinear):
             self._store(weight, self._choose(weight))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.is_checked:
+            self._check_own_arrays()
         values = self._parameters.get("values")
         return self._add_bias(self.multiply(x, self.values if values is None else values))
 
@@ -72,11 +79,9 @@ class PackedBase(StructuredLinear):
         """A layer with the bias and the modes of ``source``, which is yet to get its weights and bitmap."""
         make: Callable[..., Self] = cls  # A subclass takes the arguments of nn.Linear.
         layer = make(*weight.shape[::-1], source.bias is not None, "meta", weight.dtype, **pattern)
-        materialize(
-            layer,
-            source,
-            {name: weight.new_zeros(()) for name, _ in layer.named_parameters() if name != "bias"},
-        )
+        zeros = {name: weight.new_zeros(()) for name, _ in layer.named_parameters() if name != "bias"}
+        materialize(layer, source, zeros)
+        layer.is_checked = not weight.is_meta
         return layer
 
     def _choose(self, weight: Tensor) -> Tensor:
@@ -118,7 +123,14 @@ class PackedBase(StructuredLinear):
             self._check_bitmap(bitmap, prefix)
             if not is_signed and values is not None and values.shape == self.values.shape:
                 self._check_unused_slots(values, bitmap, prefix)
+            self.is_checked = True
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _check_own_arrays(self) -> None:
+        if not is_traced() and type(self.bitmap) is Tensor and not self.bitmap.is_meta:
+            self._check_bitmap(self.bitmap, "")
+            self._check_unused_slots(self.values.detach(), self.bitmap, "")
+            self.is_checked = True
 
     def _check_unused_slots(self, values: Tensor, bitmap: Tensor, prefix: str) -> None:
         """Without a signature, only these show that the values were laid out for smaller groups."""

@@ -94,6 +94,20 @@ def test_values_for_groups_of_4_are_not_read_in_groups_of_16(is_signed):
     assert torch.equal(layer(X), saved(X))
 
 
+@pytest.mark.parametrize(("saved_n", "other_n"), [(2, 8), (8, 2)])
+def test_a_loader_that_skips_the_signature_cannot_mix_up_patterns(tmp_path, saved_n, other_n):
+    masked = nmt.TransposableSparseLinear(16, 16, n=saved_n, m=2 * saved_n)
+    masked.mask.keep[:, 0] = False
+    saved = nmt.PackedLinear.from_masked(masked)
+    safetensors.torch.save_file(saved.state_dict(), file := str(tmp_path / "layer.safetensors"))
+    same, other = (nmt.PackedLinear(16, 16, n=n, m=2 * n, device="meta") for n in (saved_n, other_n))
+    for layer in same, other:
+        accelerate.load_checkpoint_in_model(layer, file, device_map={"": "cpu"})
+    assert torch.equal(same(X), saved(X))
+    with pytest.raises(ValueError, match=f"{other_n}:{2 * other_n}"):
+        other(X)
+
+
 @kinds
 @torch.no_grad()  # A wrapped layer sums in another order if it is to give gradients.
 def test_a_state_dict_serves_pytorchs_own_tools(kind):
