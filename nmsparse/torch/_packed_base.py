@@ -155,8 +155,8 @@ class PackedBase(StructuredLinear):
 
 @torch.no_grad()
 def compile_kernels(model: nn.Module) -> None:
-    """Compile now what a first request on the CPU would wait for: the products for one token and for many."""
+    """Compile now what a first request on the CPU would wait for: the products for any number of tokens."""
     layers = (each for each in model.modules() if isinstance(each, PackedBase) and each.values.is_cpu)
     for layer in {(each.values.dtype, each.scheme): each for each in layers}.values():
-        for vectors in 1, 32:
+        for vectors in 1, 32, 256:
             layer.multiply(layer.values.new_zeros(vectors, layer.in_features), layer.values)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from nmsparse._cpu.runtime import side_by_side
+from nmsparse._cpu.runtime.numba_internals import compiler
 from nmsparse._cpu.runtime.side_by_side import compile_side_by_side
 
 PROGRAM = """
@@ -29,7 +30,7 @@ def two_threads(monkeypatch):
 
 
 def compile_something():
-    numba.njit(lambda: 1)()
+    numba.njit(**compiler.KERNEL)(lambda: 1)()
 
 
 def test_the_first_calls_leave_their_shorter_kernels_to_another_process(tmp_path):
@@ -37,7 +38,7 @@ def test_the_first_calls_leave_their_shorter_kernels_to_another_process(tmp_path
     patient = "from nmsparse._cpu.runtime import side_by_side; side_by_side._SECONDS_TO_WAIT = 120"
     command = [sys.executable, "-c", patient + PROGRAM]
     compiled = set(subprocess.check_output(command, env=environment, text=True).split())
-    assert {"exact_range", "_multiply_tiles"} <= compiled
+    assert {"exact_range", "_add_panels_kernel"} <= compiled
     assert not {"load_strip", "_fill_tiles"} & compiled
 
 

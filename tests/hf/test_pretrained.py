@@ -497,6 +497,8 @@ with install_recorder("numba:compile") as loading:
     model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 with install_recorder("numba:compile") as request:
     model.generate(torch.arange(3, 23)[None], min_new_tokens=2, max_new_tokens=2, pad_token_id=0)
+    with torch.no_grad():
+        model(torch.ones(16, 20, dtype=torch.long))
 assert loading.buffer and not request.buffer
 """
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}

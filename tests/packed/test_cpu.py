@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -22,6 +23,7 @@ from nmsparse._cpu.packed import (
     bfloat16_gemm,
     bfloat16_gemv,
     gemv,
+    micro_kernels,
     nm_matmul,
     packing,
     tiled_matmul,
@@ -30,6 +32,7 @@ from nmsparse._cpu.packed import (
     wrapper_products,
 )
 from nmsparse._cpu.runtime import parallel, processor, threads
+from nmsparse._cpu.runtime.simd import pointer
 from nmsparse._dispatch import plans
 from tests.cpu.guards import guarded, posix
 from tests.devices import Host
@@ -147,6 +150,23 @@ def test_a_launch_of_its_own_for_the_right_wrapper_changes_no_bit(monkeypatch, d
     assert len(launches) == 2
 
 
+@pytest.mark.parametrize("real", [numba.float32, numba.float64])
+def test_a_tile_of_six_registers_stays_in_registers(real):
+    """LLVM splits such a vector into scalars wherever a loop carries it, which is six times slower."""
+
+    @numba.njit(_nrt=False)
+    def run(at, width):
+        values, masks = pointer(at, real), pointer(at, numba.int64)
+        w_panel = micro_kernels.WeightPanel(width, width, values, width, width, masks)
+        panel = batch_tiles.Panel(values, pointer(at, numba.uint8))
+        micro_kernels.add_product(values, w_panel, panel, width, width > 0, real)
+
+    run.compile((numba.int64, numba.int64))
+    carried = {int(lanes) for lanes in re.findall(r"phi <(\d+) x", run.inspect_llvm(run.signatures[0]))}
+    assert carried
+    assert all(lanes.bit_count() == 1 for lanes in carried)
+
+
 @pytest.mark.parametrize("batch", [1, MANY])
 def test_a_nan_in_a_wrapped_core_reaches_only_the_outputs_of_its_block(batch):
     case = wrapped((20, 32), (5, 8))
@@ -211,7 +231,10 @@ def test_no_bitmap_takes_a_kernel_out_of_bounds(route, guarded_scratch, seed):
             np.sort(bitmap, axis=1),
         )
         values, bitmap, w = (guarded(array, seed < 4) for array in (values, kinds[rng.integers(4)], w))
-        packed, batch = Packed(values, bitmap, shape[1], Scheme(n, m, True)), int(rng.choice([1, 5, 20, 140]))
+        packed, batch = (
+            Packed(values, bitmap, shape[1], Scheme(n, m, True)),
+            int(rng.choice([1, 5, 20, 140, 260])),
+        )
         dy, x = (guarded(whole_numbers((batch, size), dtype), seed < 4) for size in shape)
         routines.nm_matmul(_cpu, x, packed, dy, False)
         routines.nm_matmul(_cpu, dy, packed, x, True)

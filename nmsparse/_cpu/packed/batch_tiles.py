@@ -22,8 +22,9 @@ from .rows import bit_field
 from .sizes import lay_out, round_up, vector_fields
 from .wrapper_products import MAX_SIDE, NO_WRAPPER, Wrapper, staging_values, wrap_tile
 
-TILE_BYTES = 8 * REGISTER_BYTES
-"""Of one feature in a whole tile."""
+TILE_REGISTERS = 8
+TILE_BYTES = TILE_REGISTERS * REGISTER_BYTES
+"""Of one feature in a whole tile of the usual width."""
 
 TILES = 4
 _CHUNK_BYTES = 8 << 20
@@ -32,10 +33,11 @@ _TWO, _FOUR, _SIX, _EIGHT = map(Static, (2, 4, 6, 8))
 
 
 class Tiles(NamedTuple):
-    """``batch`` vectors in tiles ``stride`` bytes apart. The last tile may be 2, 4 or 6 registers wide."""
+    """``batch`` vectors in tiles ``stride`` bytes apart. Of 8 ``registers``, the last may have 2, 4 or 6."""
 
     address: int
     batch: int
+    registers: int
     stride: int
 
 
@@ -46,9 +48,9 @@ class Panel(NamedTuple):
     following: Any
 
 
-def tile_length(itemsize: int) -> int:
+def tile_length(itemsize: int, registers: int = TILE_REGISTERS) -> int:
     """The vectors in a whole tile."""
-    return TILE_BYTES // itemsize
+    return registers * REGISTER_BYTES // itemsize
 
 
 def panel_depth(m: int, most_bytes: int) -> int:
@@ -73,24 +75,27 @@ def shortened(x: Layout, batch: int) -> Layout:
     return x._replace(shape=(batch, x.shape[1]))
 
 
-def plan_tiles(x: Layout, wrapper: Wrapper = NO_WRAPPER) -> Callable[..., tuple[int, np.ndarray]]:
+def plan_tiles(
+    x: Layout, wrapper: Wrapper = NO_WRAPPER, registers: int = TILE_REGISTERS
+) -> Callable[..., tuple[int, np.ndarray]]:
     """A function that copies the x at an address into tiles, and gives their address and their memory.
 
     With a wrapper, it takes the address of that factor too, and the tiles hold the product.
     """
     real, (batch, features) = accumulator(x.dtype), x.shape
-    size = round_up(features, 8) * round_up(batch * real.itemsize, 2 * REGISTER_BYTES) + LINE_BYTES
+    unit = _unit_of.py_func(registers) * REGISTER_BYTES
+    size = round_up(features, 8) * round_up(batch * real.itemsize, unit) + LINE_BYTES
     share = _FEATURES_PER_ITEM - _FEATURES_PER_ITEM % (wrapper.side or 1)
     staging = max(8 * staging_pitch.py_func(share), staging_values(wrapper)) * real.itemsize
     (_, unwrapped_at), memory = lay_out(staging, _FEATURES_PER_ITEM * TILE_BYTES if wrapper.side else 0)
-    items = -(-batch // tile_length(real.itemsize)) * -(-features // share)
+    items = -(-batch // tile_length(real.itemsize, registers)) * -(-features // share)
     description = as_row(vector_fields(x), wrapper)
     cycles = batch * features * (1 + wrapper.side * real.itemsize / REGISTER_BYTES / 2)
 
     def cut(x_at: int, factor: int = 0) -> tuple[int, np.ndarray]:
         room = np.empty(size, np.uint8)
         tiles = round_up(address(room), LINE_BYTES)
-        operands = address(description), (share, unwrapped_at), x_at, factor, tiles, real
+        operands = address(description), (share, registers, unwrapped_at), x_at, factor, tiles, real
         parallel_for(_fill_tiles, operands, items, cycles, memory)
         return tiles, room
 
@@ -99,26 +104,32 @@ def plan_tiles(x: Layout, wrapper: Wrapper = NO_WRAPPER) -> Callable[..., tuple[
 
 def compile_tile_copy(real: np.dtype) -> None:
     """Compile the kernel of :func:`plan_tiles`, by a launch on no items."""
-    parallel_for(_fill_tiles, (0, (0, 0), 0, 0, 0, real), 0, 0, 0)
+    parallel_for(_fill_tiles, (0, (0, 0, 0), 0, 0, 0, real), 0, 0, 0)
 
 
 @inline
-def tiles_of(x: Vectors, address: int) -> Tiles:
+def tiles_of(x: Vectors, address: int, registers: int) -> Tiles:
     """The tiles of x, which lie at this address."""
-    return Tiles(address, x.batch, (x.features + 7) // 8 * 8 * TILE_BYTES)
+    return Tiles(address, x.batch, registers, (x.features + 7) // 8 * 8 * registers * REGISTER_BYTES)
 
 
 @inline
 def tile_count(tiles: Tiles, real: Any) -> int:
     """How many tiles there are."""
-    return -(-tiles.batch // (8 * lanes_of(real)))
+    return -(-tiles.batch // (tiles.registers * lanes_of(real)))
+
+
+@inline
+def _unit_of(registers: int) -> int:
+    """The last tile has a multiple of so many registers."""
+    return 2 if registers == TILE_REGISTERS else registers
 
 
 @inline
 def tile_width(tiles: Tiles, tile: int, real: Any) -> int:
     """The values in a feature of this tile."""
-    pair = 2 * lanes_of(real)
-    return min(4, -(-tiles.batch // pair) - 4 * tile) * pair
+    unit, length = _unit_of(tiles.registers) * lanes_of(real), tiles.registers * lanes_of(real)
+    return length if (tile + 1) * length <= tiles.batch else -((tile * length - tiles.batch) // unit) * unit
 
 
 @inline
@@ -142,9 +153,9 @@ def prefetch_panel(panel: Panel, row: int) -> None:
 
 
 @inline
-def part_of(x: Vectors, tile: int, first: int, features: int, real: Any) -> Vectors:
+def part_of(x: Vectors, tiles: Tiles, tile: int, first: int, features: int, real: Any) -> Vectors:
     """At most so many features from ``first``, of the vectors in one tile."""
-    length = 8 * lanes_of(real)
+    length = tiles.registers * lanes_of(real)
     start = x.address + tile * length * x.vector_stride + first * x.feature_stride
     batch, features = min(length, x.batch - tile * length), min(features, x.features - first)
     return Vectors(start, x.format, x.itemsize, batch, features, x.vector_stride, x.feature_stride)
@@ -175,18 +186,15 @@ def with_constant_width(step: Any, operands: Any, width: int, real: Any) -> None
 def _fill_tiles(
     item: int, memory: int, description: int, cuts: Any, x_at: int, factor: int, tiles_at: int, real: Any
 ) -> None:
-    row, (share, unwrapped_at) = pointer(description, int64), cuts
+    row, (share, registers, unwrapped_at) = pointer(description, int64), cuts
     x, wrapper = placed(read_record(Vectors, row, 0), 0, x_at), read_record(Wrapper, row + VECTOR_FIELDS, 0)
-    tiles, staging, in_order = (
-        tiles_of(x, tiles_at),
-        pointer(memory, real),
-        local(int64, 1, _FEATURES_PER_ITEM),
-    )
+    tiles, staging = tiles_of(x, tiles_at, registers), pointer(memory, real)
+    in_order = local(int64, 1, _FEATURES_PER_ITEM)
     for feature in range(_FEATURES_PER_ITEM):
         in_order[feature] = feature
     items_per_tile = -(-x.features // share)
     tile, first = item // items_per_tile, item % items_per_tile * share
-    part, width = part_of(x, tile, first, share, real), tile_width(tiles, tile, real)
+    part, width = part_of(x, tiles, tile, first, share, real), tile_width(tiles, tile, real)
     target = feature_of(tiles, tile, first, real)
     copy = pointer(memory + unwrapped_at, real) if wrapper.side else target
     if part.batch < width:

@@ -3,6 +3,7 @@
 Wᵀ differs from W only in the block's strides and in transposing its bits, so both share the micro-kernels.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from numba import int64, uint8, uint16
@@ -26,14 +27,15 @@ from ..runtime.simd import (
     unroll,
 )
 from ..runtime.tiles import line_length
-from .batch_tiles import Panel, prefetch_panel, with_constant_width
+from .batch_tiles import TILE_REGISTERS, Panel, prefetch_panel, with_constant_width
 from .registers import (
     MOST_LANES,
     STEP,
+    add_lowest_feature,
+    copy_registers,
     expand,
     lanes_of,
     load_registers,
-    lowest_feature,
     steps_in,
     zero_registers,
 )
@@ -100,9 +102,10 @@ def transpose_masks(masks: Any, words: Any, pitch: int, columns: int, first: int
 def narrowest_skipping_tile(n: int, m: int) -> int:
     """From how many registers on the sparse micro-kernel is the faster one.
 
-    A kept weight costs 7 instructions more than its registers; a dense entry, about a quarter more.
+    A kept weight costs some instructions more than its registers, and a dense entry a multiple of them.
     """
-    return -(-28 * n // (5 * m - 4 * n))
+    more, multiple = (7, 1.25) if HAS_AVX512 else (5, 1.45)
+    return math.ceil(more * n / (multiple * m - n))
 
 
 @noinline
@@ -121,22 +124,24 @@ def _add_kept(sums: Any, w_panel: WeightPanel, panel: Panel, registers: Any, rea
     """The sparse micro-kernel: one output at a time walks its set bits."""
     target, row, upcoming = sums, w_panel.weights, _upcoming_weights(w_panel)
     length = size(registers) * lanes_of(real)
+    total, other = local(real, TILE_REGISTERS, MOST_LANES), local(real, 4, MOST_LANES)
     for output in range(w_panel.outputs):
         prefetch_panel(panel, output)
         _fetch_weights(row, output, upcoming)
         for k in range(0, length, line_length(sums)):
             prefetch_near(target + (_OUTPUTS_AHEAD * length + k))
-        left, total = w_panel.masks[output], load_registers(target, registers)
+        left = w_panel.masks[output]
+        copy_registers(total, target, registers)
         if size(registers) <= 4:
             # So few sums would each wait for their last addition, so every other weight has its own.
-            other = zero_registers(real, registers)
+            store(other, zero_registers(real, registers))
             for _ in range(count_bits(left) >> 1):
-                total, left = _add_lowest(total, left, row, w_panel, panel, registers)
-                other, left = _add_lowest(other, left, row, w_panel, panel, registers)
-            total += other
+                left = _add_lowest(total, left, row, w_panel, panel, registers)
+                left = _add_lowest(other, left, row, w_panel, panel, registers)
+            store(total, load_registers(total, registers) + load_registers(other, registers))
         while left:
-            total, left = _add_lowest(total, left, row, w_panel, panel, registers)
-        store(target, total)
+            left = _add_lowest(total, left, row, w_panel, panel, registers)
+        copy_registers(target, total, registers)
         target, row = target + length, row + w_panel.output_stride
 
 
@@ -159,8 +164,8 @@ def _fetch_weights(row: Any, output: int, upcoming: tuple[int, int, int, int]) -
 
 @inline
 def _add_lowest(total: Any, left: int, row: Any, w_panel: WeightPanel, panel: Panel, registers: Any) -> Any:
-    weight = row[lowest_bit(left) * w_panel.input_stride]
-    return multiply_add(lowest_feature(panel.features, left, registers), weight, total), left & (left - 1)
+    add_lowest_feature(total, panel.features, left, row[lowest_bit(left) * w_panel.input_stride], registers)
+    return left & (left - 1)
 
 
 @inline

@@ -11,6 +11,7 @@ from . import gemv
 from .batch_tiles import chunks_of, shortened
 from .bfloat16_gemm import plan_bfloat16_gemm
 from .bfloat16_gemv import plan_bfloat16_gemv
+from .column_pairs import plan_paired
 from .tiled_matmul import plan_tiled
 from .torch_gemm import plan_torch_gemm
 
@@ -18,6 +19,8 @@ Planner = Callable[[Layout, Packed, Layout, bool], Routine]
 
 # Up to so many vectors, expanding the weights in registers is faster than making panels of them.
 MAX_GEMV, _MAX_BFLOAT16_GEMV = 4 * gemv.VECTORS, 8
+# From so many on, sorting a block's columns into pairs is repaid.
+MIN_PAIRED = 256
 # Skipping zeros in float32 beats a dense bfloat16 GEMM only at this density or less, and for whole tiles.
 _SKIPPING_DENSITY, _SKIPPING_BATCH = 0.2, 128
 _PACKING_SIDE, _PACKING_BATCH = 512, 256
@@ -45,7 +48,11 @@ def choose_planner(x: Layout, packed: Packed, transposed: bool) -> Planner:
         # No processor with AMX has timed our GEMM, so those keep to float32.
         if not processor.HAS_AMX and (n > _SKIPPING_DENSITY * m or batch < _SKIPPING_BATCH):
             return plan_bfloat16_gemm
-    return gemv.plan_gemv if batch <= MAX_GEMV else plan_tiled
+    # The pairs are cut for AVX2's 16 registers, and no processor with AVX-512 has timed them.
+    has_pairs = packed.scheme.plain == Scheme(2, 4) and processor.HAS_AVX2 and not processor.HAS_AVX512
+    if has_pairs and x.itemsize <= 4 and batch >= MIN_PAIRED:
+        return plan_paired
+    return gemv.plan_gemv if batch <= (MAX_GEMV if x.itemsize <= 4 else MAX_GEMV // 2) else plan_tiled
 
 
 def least_batch_to_pack(shape: tuple[int, int], scheme: Scheme, dtype: str) -> int | None:

@@ -18,6 +18,7 @@ from ..runtime.simd import clear, count_bits, pointer, size
 from ..runtime.threads import thread_count
 from ..runtime.tiles import Vectors, write_run
 from .batch_tiles import (
+    TILE_REGISTERS,
     Panel,
     chunks_of,
     cut_masks,
@@ -177,7 +178,8 @@ def _differentiate_block(
     real: Any,
 ) -> None:
     inputs, w, outputs, rest = open_description(description, 0, dw_at, bitmap, 0)
-    x, dy, plan = tiles_of(inputs, x_at), tiles_of(outputs, dy_at), read_record(GradientPlan, rest, 0)
+    x, dy = tiles_of(inputs, x_at, int64(TILE_REGISTERS)), tiles_of(outputs, dy_at, int64(TILE_REGISTERS))
+    plan = read_record(GradientPlan, rest, 0)
     dw = Vectors(dw_at, w.format, w.itemsize, w.rows, w.row_stride // w.itemsize, w.row_stride, w.itemsize)
     sums, words = pointer(memory + plan.sums_at, real), pointer(memory + plan.words_at, int64)
     masks, ends = pointer(memory + plan.masks_at, int64), pointer(memory + plan.ends_at, int64)

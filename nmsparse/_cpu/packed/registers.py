@@ -14,6 +14,7 @@ from ..runtime.simd import (
     I32,
     I64,
     Vector,
+    as_vector,
     count_bits,
     emit_call,
     emit_halves_added,
@@ -67,14 +68,35 @@ def _emit_lowest(builder: Any, features: Any, bits: Any, lanes: int) -> Any:
 
 
 @primitive
-def lowest_feature(features: Any, bits: Any, count: Any) -> Any:
-    """Among features of ``count`` registers each, the one that the lowest set bit stands for."""
-    result = _registers_of(features.dtype, count.literal_value)
+def add_lowest_feature(sums: Any, features: Any, bits: Any, weight: Any, count: Any) -> Any:
+    """Add to ``count`` registers of sums a multiple of the feature that the lowest set bit stands for."""
+    register = _registers_of(sums.dtype)
 
-    def emit(context: Any, builder: Any, first: Any, left: Any, _: Any) -> Any:
-        return emit_load(builder, _emit_lowest(builder, first, left, result.lanes), result.lanes)
+    def emit(context: Any, builder: Any, target: Any, first: Any, left: Any, scalar: Any, _: Any) -> None:
+        feature = _emit_lowest(builder, first, left, count.literal_value * register.lanes)
+        factor = as_vector(context, builder, scalar, weight, register)
+        for to, at in _each_register(builder, target, feature, count, register.lanes):
+            terms, total = (emit_load(builder, each, register.lanes) for each in (at, to))
+            emit_store(builder, to, emit_call(builder, "fmuladd", factor.type, terms, factor, total))
 
-    return result, emit
+    return types.none, emit
+
+
+@primitive
+def copy_registers(target: Any, source: Any, count: Any) -> Any:
+    """One by one, so that a ``local`` stays in registers. LLVM spills a vector of three or six of them."""
+    lanes = _registers_of(target.dtype).lanes
+
+    def emit(context: Any, builder: Any, first: Any, second: Any, _: Any) -> None:
+        for to, at in _each_register(builder, first, second, count, lanes):
+            emit_store(builder, to, emit_load(builder, at, lanes))
+
+    return types.none, emit
+
+
+def _each_register(builder: Any, first: Any, second: Any, count: Any, lanes: int) -> list[list[Any]]:
+    offsets = [I64(k * lanes) for k in range(count.literal_value)]
+    return [[builder.gep(first, [offset]), builder.gep(second, [offset])] for offset in offsets]
 
 
 @primitive

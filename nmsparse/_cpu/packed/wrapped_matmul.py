@@ -9,6 +9,7 @@ from ..._core.arrays import Layout, Routine, accumulator
 from ..._core.packed_operand import Packed
 from ..._core.wrapped_steps import Steps
 from ..runtime.records import address, view
+from .column_pairs import plan_paired
 from .gemv import plan_gemv
 from .nm_matmul import MAX_GEMV, choose_planner, in_chunks, plan_nm_matmul, suits_amx
 from .tiled_matmul import plan_tiled
@@ -35,8 +36,9 @@ def plan_wrapped_matmul(
     # An item's outputs are whole blocks and whole groups.
     fits = max(math.lcm(left.shape[1], packed.scheme.m), right.shape[1]) <= MAX_SIDE
     planner = None if suits_amx(x, y) else choose_planner(x, packed, transposed)
-    if fits and planner is plan_tiled:
-        fused = in_chunks(lambda x, y: plan_tiled(x, packed, y, transposed, (left, right)), x, y)
+    if fits and planner in (plan_tiled, plan_paired):
+        in_tiles = plan_tiled if planner is plan_tiled else plan_paired
+        fused = in_chunks(lambda x, y: in_tiles(x, packed, y, transposed, (left, right)), x, y)
         return lambda x, left, values, bitmap, right, y: fused(x, values, bitmap, y, left, right)
     if fits and planner is plan_gemv:
         return _plan_gemv(x, left, packed, right, y, transposed)

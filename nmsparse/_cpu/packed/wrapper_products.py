@@ -197,9 +197,11 @@ def wrap_tile(
     (first, count), size, queue = features, itemsize(staging), local(int64, 1, QUEUE_FIELDS)
     reset_queue(queue, factor)
     row, step = (size, w.pitch * size) if w.transposed else (w.pitch * size, size)
+    # A tile of a line and a half is two lines that overlap.
+    panel = LINE_BYTES // 2 if width * size % LINE_BYTES else PANEL_BYTES
     for done in range(0, count, w.side):
         _stage(staging, w, factor + (first + done) // w.side * w.block_stride, real)
-        terms = source + done * width, PANEL_BYTES, width * size
-        sums = target + done * width, PANEL_BYTES, width * size, LINE_BYTES, 0
-        shape = (w.side, w.side), panels_for(width * size // LINE_BYTES)
+        terms = source + done * width, panel, width * size
+        sums = target + done * width, panel, width * size, LINE_BYTES, 0
+        shape = (w.side, w.side), panels_for(-(-width * size // LINE_BYTES))
         call_routine(w.routine, (*shape, (staging, 0, row, step), terms, sums, (0, queue)))

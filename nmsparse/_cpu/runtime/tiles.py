@@ -95,8 +95,8 @@ def _is_plain(array: Vectors, rows: int, tile: Any) -> bool:
 
 @noinline
 def load_tile(tile: Any, pitch: int, slots: Any, array: Vectors, staging: Any, real: Any) -> None:
-    """Fill a tile, with zeros after the last vector up to a whole line."""
-    padded = -(-array.batch // line_length(tile)) * line_length(tile)
+    """Fill a tile, with zeros after the last vector up to a whole line, or up to the pitch."""
+    padded = min(-(-array.batch // line_length(tile)) * line_length(tile), pitch)
     if _runs_along_batch(array):
         for feature in range(array.features):
             row, at = tile + slots[feature] * pitch, array.address + feature * array.feature_stride

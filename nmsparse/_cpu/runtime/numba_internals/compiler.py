@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -116,6 +117,7 @@ class _KernelCompiler(_Compiler):
     """The pipeline for an entry point."""
 
     def compile_extra(self, function: Any) -> Any:
+        before_compiling.get()()
         self.state.library = _KernelLibrary(self.state.targetctx.codegen(), function.__qualname__)
         self.state.library.enable_object_caching()
         with _operators_typed_once(), _garbage_left():
@@ -129,6 +131,8 @@ STEP = _RAW | {"pipeline_class": _StepCompiler, "no_cpython_wrapper": True}
 NOINLINE = STEP | {"pipeline_class": _NoinlineCompiler}
 CALLS_FROM_C = True
 """Whether a :func:`step_emitter` also serves in a C function, as OpenMP needs."""
+before_compiling: ContextVar[Callable[[], None]] = ContextVar("before compiling", default=lambda: None)
+"""Called for each kernel that the cache lacks."""
 
 
 def compile_routine(function: Callable[..., None], arguments: Any, cached: Callable[[Any], Any]) -> int:

@@ -1,6 +1,7 @@
 """What ``compiler`` exports, by Numba's extension API alone."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numba
@@ -8,6 +9,7 @@ from llvmlite import ir
 
 KERNEL = STEP = NOINLINE = {"nogil": True, "error_model": "numpy"}
 CALLS_FROM_C = False
+before_compiling: ContextVar[Callable[[], None]] = ContextVar("never called")
 
 _routines: list[Any] = []  # Their code lives as long as they do.
 
