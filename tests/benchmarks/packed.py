@@ -28,7 +28,7 @@ from tests.benchmarks.harness import name_of
 BATCH = 512
 PRODUCT_TARGETS = {(2, 4): 1.5, (8, 16): 1.4, (4, 16): 2.2}
 STEP_TARGETS = {(2, 4): 1.25, (8, 16): 1.25, (4, 16): 2.0}
-SWEPT_PATTERNS, SWEPT_BATCHES = ((2, 4), (8, 16), (12, 16), (4, 16)), (1, 4, 16, 64, 512)
+SWEPT_PATTERNS, SWEPT_BATCHES = ((2, 4), (8, 16), (12, 16), (4, 16)), (1, 4, 16, 48, 64, 512)
 COPIES = 8  # of a matrix, used in turn, so that none is still in the cache
 MOST_LANES = REGISTER_BYTES // 4
 LOOP_ROWS, LOOP_BAND, LOOP_STEP = 4, 64, 2 * MOST_LANES

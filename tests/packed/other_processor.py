@@ -12,7 +12,6 @@ from nmsparse._cpu.packed.registers import (
     add_dot_products,
     expand,
     lanes_of,
-    load_registers,
     with_constant_format,
 )
 from nmsparse._cpu.runtime import processor
@@ -38,8 +37,8 @@ def expand_and_dot(dense, sums, values, words, format, real):
     """All the steps that differ between processors."""
     row, steps = pointer(dense, real), len(dense) // (STEP * lanes_of(real))
     with_constant_format(expand_steps, (row, steps, values, pointer(words, int64)), format, real)
-    left = add_dot_products(pointer(sums, real), load_registers(row, 8), row, int64(0b11111_0), 4)
-    add_dot_products(pointer(sums, real) + 4, load_registers(row, 8), row, left, 1)
+    left = add_dot_products(pointer(sums, real), row, 8, row, int64(0b11111_0), 4)
+    add_dot_products(pointer(sums, real) + 4, row, 8, row, left, 1)
 
 
 def registers():

@@ -201,4 +201,4 @@ def _fill_tiles(
         clear(copy, part.features * width)
     load_tile(copy, width, in_order, part, staging, real)
     if wrapper.side:
-        wrap_tile(target, copy, width, (first, part.features), wrapper, factor, staging, real)
+        wrap_tile(target, copy, width, (first, part.features), wrapper, factor, staging)

@@ -14,7 +14,7 @@ from ..runtime.jit import inline
 from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.processor import REGISTER_BYTES
 from ..runtime.records import address, read_record
-from ..runtime.simd import clear, count_bits, pointer, size
+from ..runtime.simd import clear, count_bits, local, pointer, size
 from ..runtime.threads import thread_count
 from ..runtime.tiles import Vectors, write_run
 from .batch_tiles import (
@@ -34,7 +34,7 @@ from .batch_tiles import (
     with_constant_width,
 )
 from .description import describe, open_description
-from .registers import add_dot_products, lanes_of, load_registers
+from .registers import MOST_LANES, add_dot_products, copy_registers, lanes_of
 from .rows import (
     Span,
     Stored,
@@ -133,17 +133,18 @@ class PanelRows(NamedTuple):
 @inline
 def _dot_panel(block: PanelRows, panel: Panel, registers: Any, real: Any) -> None:
     """The micro-kernel: add to each row's sums from its end onward, and move the end past them."""
+    row = local(real, TILE_REGISTERS, MOST_LANES)
     for r in range(block.rows):
         prefetch_panel(panel, r)
         left, target = block.masks[r], block.sums + block.ends[r]
-        row = load_registers(block.dy + r * size(registers) * lanes_of(real), registers)
+        copy_registers(row, block.dy + r * size(registers) * lanes_of(real), registers)
         block.ends[r] += count_bits(left)
         for _ in range(count_bits(left) >> 3):
-            left, target = add_dot_products(target, row, panel.features, left, 8), target + 8
+            left, target = add_dot_products(target, row, registers, panel.features, left, 8), target + 8
         if count_bits(left) >= 4:
-            left, target = add_dot_products(target, row, panel.features, left, 4), target + 4
+            left, target = add_dot_products(target, row, registers, panel.features, left, 4), target + 4
         while left:
-            left, target = add_dot_products(target, row, panel.features, left, 1), target + 1
+            left, target = add_dot_products(target, row, registers, panel.features, left, 1), target + 1
 
 
 @inline

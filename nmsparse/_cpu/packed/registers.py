@@ -100,20 +100,23 @@ def _each_register(builder: Any, first: Any, second: Any, count: Any, lanes: int
 
 
 @primitive
-def add_dot_products(sums: Any, row: Any, features: Any, bits: Any, count: Any) -> Any:
+def add_dot_products(sums: Any, row: Any, registers: Any, features: Any, bits: Any, count: Any) -> Any:
     """Add to ``count`` sums the dot products of ``row`` and the features of as many of the lowest set bits.
 
-    Give the bits that are left. The products advance together, so that none waits for its last addition.
+    Each has so many ``registers``. Give the bits that are left.
+    The products advance together, so that none waits for its last addition.
     """
     lanes = _registers_of(row.dtype).lanes
+    length = registers.literal_value * lanes
 
-    def emit(context: Any, builder: Any, target: Any, factors: Any, first: Any, left: Any, _: Any) -> Any:
+    def emit(context: Any, builder: Any, target: Any, factors: Any, *others: Any) -> Any:
+        _, first, left, _ = others
         addresses, totals = [], [None] * count.literal_value
         for _ in totals:
-            addresses.append(_emit_lowest(builder, first, left, row.lanes))
+            addresses.append(_emit_lowest(builder, first, left, length))
             left = builder.and_(left, builder.sub(left, I64(1)))
-        for at in range(0, row.lanes, lanes):
-            factor = shuffle(builder, factors, factors, range(at, at + lanes))
+        for at in range(0, length, lanes):
+            factor = emit_load(builder, builder.gep(factors, [I64(at)]), lanes)
             for k, total in enumerate(totals):
                 pair = factor, emit_load(builder, builder.gep(addresses[k], [I64(at)]), lanes)
                 totals[k] = (

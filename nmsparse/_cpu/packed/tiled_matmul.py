@@ -238,7 +238,7 @@ def block_kernel(add_block: Any) -> Any:
             sums, width = sums_of(item, tile, real), tile_width(x, tile, real)
             if wrapper.side:
                 wrapped = pointer(memory + plan.wrapped_at, real)
-                wrap_tile(wrapped, sums, width, (first_output, outputs), wrapper, left, room, real)
+                wrap_tile(wrapped, sums, width, (first_output, outputs), wrapper, left, room)
                 sums = wrapped
             store_tile(part_of(y, x, tile, first_output, outputs, real), sums, width, room, real)
 

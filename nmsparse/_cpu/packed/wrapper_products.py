@@ -10,7 +10,7 @@ from numba import int64
 from ..._core.arrays import Layout, Routine, accumulator
 from ..runtime.floats import FLOAT64, format_of
 from ..runtime.gemm import PANEL_BYTES, gemm_routine, panels_for
-from ..runtime.jit import address_of_routine, helper, inline, noinline
+from ..runtime.jit import address_of_routine, helper, inline
 from ..runtime.parallel import parallel_for, parallel_kernel
 from ..runtime.prefetching import QUEUE_FIELDS, reset_queue
 from ..runtime.processor import LINE_BYTES
@@ -52,6 +52,7 @@ class Wrapper(NamedTuple):
     transposed: int
     pitch: int
     routine: int
+    gemm: int  # that of the dense product, for tiles
 
 
 NO_WRAPPER = Wrapper(*[0] * len(Wrapper._fields))
@@ -63,8 +64,11 @@ def wrapper_of(factor: Layout, for_tiles: bool) -> Wrapper:
     side, (block, row, column, _), real = factor.shape[1], factor.strides, accumulator(factor.dtype)
     transposed = abs(row) < abs(column)
     strides = (block, column, row) if transposed else (block, row, column)
-    routine, pitch = gemm_routine(real, 1) if for_tiles else _gemv_routine(real), round_up(side, MOST_LANES)
-    return Wrapper(format_of(factor.dtype), factor.itemsize, side, *strides, transposed, pitch, routine)
+    routines = (
+        (_routine(_by_gemm, real), gemm_routine(real, 1)) if for_tiles else (_routine(_by_blocks, real), 0)
+    )
+    pitch = round_up(side, MOST_LANES)
+    return Wrapper(format_of(factor.dtype), factor.itemsize, side, *strides, transposed, pitch, *routines)
 
 
 def staging_values(w: Wrapper) -> int:
@@ -104,14 +108,14 @@ def wrap_vectors(y: Vectors, x: Vectors, features: Any, w: Wrapper, factor: int,
 
 
 @functools.cache
-def _gemv_routine(dtype: np.dtype) -> int:
+def _routine(step: Any, dtype: np.dtype) -> int:
     """Like the dense product it is compiled once, and only if there is a wrapper."""
     real = numba.from_dtype(dtype)
 
     def product(fields: Any) -> None:
-        _by_blocks(fields, real)
+        step(fields, real)
 
-    return address_of_routine(product, f"block_gemv_{dtype.name}")
+    return address_of_routine(product, f"wrapper{step.__name__}_{dtype.name}")
 
 
 @inline
@@ -189,12 +193,20 @@ def _add_runs(outputs: Any, inputs: Any, w: Wrapper, at: int, format: int, real:
         store(outputs + k, (a + b) + (c + d))
 
 
-@noinline
+@inline
 def wrap_tile(
-    target: Any, source: Any, width: int, features: Any, w: Wrapper, factor: int, staging: Any, real: Any
+    target: Any, source: Any, width: int, features: Any, w: Wrapper, factor: int, staging: Any
 ) -> None:
     """Multiply a tile's ``features`` (first, count), which are whole blocks. Each has ``width`` values."""
-    (first, count), size, queue = features, itemsize(staging), local(int64, 1, QUEUE_FIELDS)
+    call_routine(w.routine, (w, (target, source, width), features, (factor, staging)))
+
+
+@inline
+def _by_gemm(fields: Any, real: Any) -> None:
+    w, rest = read_record(Wrapper, fields, 0), fields + _WRAPPER_FIELDS
+    target, source, staging = pointer(rest[0], real), pointer(rest[1], real), pointer(rest[6], real)
+    width, first, count, factor = rest[2], rest[3], rest[4], rest[5]
+    size, queue = itemsize(staging), local(int64, 1, QUEUE_FIELDS)
     reset_queue(queue, factor)
     row, step = (size, w.pitch * size) if w.transposed else (w.pitch * size, size)
     # A tile of a line and a half is two lines that overlap.
@@ -204,4 +216,4 @@ def wrap_tile(
         terms = source + done * width, panel, width * size
         sums = target + done * width, panel, width * size, LINE_BYTES, 0
         shape = (w.side, w.side), panels_for(-(-width * size // LINE_BYTES))
-        call_routine(w.routine, (*shape, (staging, 0, row, step), terms, sums, (0, queue)))
+        call_routine(w.gemm, (*shape, (staging, 0, row, step), terms, sums, (0, queue)))
