@@ -52,6 +52,14 @@ def test_nm_mask_ranks_exactly_in_the_input_dtype(device, w):
     assert device.get(nm.nm_mask(device.put(w), 2, 4)).tolist() == [False, True, True, False]
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32, np.int64])
+def test_nm_mask_breaks_ties_at_the_ends_of_a_dtype(dtype):
+    limits = np.iinfo(dtype)
+    w = np.random.default_rng(0).choice(np.array([0, 0, 0, 1, limits.min, limits.max], dtype), (40, 64))
+    order = np.argsort(-abs(w.astype(object)).reshape(-1, 16), axis=1, kind="stable")
+    assert (nm.nm_mask(w, 9, 16) == (order.argsort(axis=1) < 9).reshape(w.shape)).all()
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("order", "CF")
 def test_nm_mask_with_non_finite_entries(device, axis, order):

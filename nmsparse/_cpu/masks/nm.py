@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import int64, uint8
 
 from ..._core.scores import MAX_M
@@ -50,13 +49,16 @@ def _ranks_in_place(keys: Any, static_m: Any) -> Any:
     """For each lane, how many of its group beat it: those that are larger, and equal ones before it."""
 
     def emit(context: Any, builder: Any, own: Any, _: Any) -> Any:
-        ranks, lanes = own.type(None), range(keys.lanes)
-        for flip in range(1, static_m.literal_value):
+        m, lanes, zero = static_m.literal_value, range(keys.lanes), own.type(None)
+        # An earlier lane has to exceed only the key minus one. Zero wraps around, so its count is given.
+        earlier = own.type([lane % m for lane in lanes])
+        ranks = builder.select(builder.icmp_unsigned("==", own, zero), earlier, zero)
+        # AVX2 compares only signed integers.
+        own = builder.xor(own, own.type([1 << own.type.element.width - 1] * keys.lanes))
+        for flip in range(1, m):
             other = shuffle(builder, own, own, [lane ^ flip for lane in lanes])
-            is_earlier = ir.VectorType(ir.IntType(1), keys.lanes)([int(lane ^ flip < lane) for lane in lanes])
-            ties = builder.and_(builder.icmp_unsigned("==", other, own), is_earlier)
-            beats = builder.or_(builder.icmp_unsigned(">", other, own), ties)
-            ranks = builder.add(ranks, builder.zext(beats, own.type))
+            bar = builder.sub(own, own.type([int(lane ^ flip < lane) for lane in lanes]))
+            ranks = builder.sub(ranks, builder.sext(builder.icmp_signed(">", other, bar), own.type))
         return ranks
 
     return keys, emit
