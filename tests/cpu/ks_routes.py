@@ -6,15 +6,15 @@ import nmsparse as nm
 from tests.kronecker.ks_cases import BF16, F16, F32, F64, Case, case, expected
 
 IN_PLACE = [
-    case((3, 48, 32, 1), F32, 101),  # blocks joined into one product
-    case((2, 80, 272, 1), F32, 59),  # a narrower last panel; inputs in two parts
-    case((3, 40, 24, 2), F32, 57),
+    case((3, 48, 32, 1), F32, 293),  # blocks joined into one product
+    case((2, 80, 272, 1), F32, 299),  # a narrower last panel; inputs in two parts
+    case((3, 40, 24, 2), F32, 297),
     case((2, 20, 12, 4), F32, 1030),  # two chunks
-    case((1, 6, 10, 8), F32, 33),
+    case((1, 6, 10, 8), F32, 273),
     case((5, 3, 2, 16), F32, 56),
     case((2, 7, 67, 48), F32, 50),  # copied d-slices, in two parts
-    case((6, 128, 128, 4), F32, 35),  # components
-    case((1, 400, 352, 2), F32, 50),  # weights beyond the cache
+    case((6, 128, 128, 4), F32, 275),  # components
+    case((1, 400, 352, 2), F32, 290),  # weights beyond the cache
     case((2, 9, 5, 16), F64, 41),
     case((3, 48, 32, 1), BF16, 37),  # pairs, read where they lie
     case((4, 40, 24, 2), BF16, 57),  # paired up within a line
@@ -31,6 +31,8 @@ BY_TILES = [
     case((2, 5, 9, 3), F64, 600, batch_last=True),
     case((1, 70, 20, 2), F32, 1100, batch_last=True),
     Case(((1, 8, 4, 6), (4, 6, 7, 1)), F32, 592, batch_last=True),
+    case((3, 48, 32, 1), F32, 33),  # weights that are not worth a copy
+    case((2, 20, 12, 4), F32, 256),
 ]
 
 

@@ -9,7 +9,7 @@ import torch
 
 import nmsparse as nm
 from nmsparse._core.arrays import Layout
-from nmsparse._cpu.ks import in_place_plans, ks_operands
+from nmsparse._cpu.ks import ks_forward
 from nmsparse._cpu.runtime import parallel, threads
 from tests.cpu.guards import guarded, posix
 from tests.cpu.ks_routes import BY_TILES, IN_PLACE, check
@@ -21,7 +21,7 @@ def test_the_cases_take_their_routes(case):
     x, factors, y = case.arrays()
     x, y = (x.T, y.T) if case.batch_last else (x, y)
     x, y, *factors = (Layout(a.dtype, a.shape, a.strides) for a in (x, y, *factors[::-1]))
-    assert in_place_plans.suits([x, y], ks_operands.patterns_of(factors), factors) == (case in IN_PLACE)
+    assert ks_forward.takes_in_place(x, y, factors) == (case in IN_PLACE)
 
 
 @posix
@@ -52,7 +52,7 @@ def test_any_gradient_of_a_chain_in_place_can_be_skipped():
 
 
 def test_an_infinity_stays_in_its_own_d_slice_of_a_group():
-    x, w = np.ones((40, 2 * 8 * 4), F32), np.ones((2, 8, 8, 4), F32)
+    x, w = np.ones((260, 2 * 8 * 4), F32), np.ones((2, 8, 8, 4), F32)
     x[7, 1] = np.inf
     assert np.argwhere(~np.isfinite(nm.ks_matmul(x, w))).tolist() == [[7, 4 * j + 1] for j in range(8)]
 

@@ -21,6 +21,8 @@ from .chunks import for_product, run_chunks
 
 # Up to this batch, most of a tile would be padding.
 MAX_GEMV_VECTORS = 4
+# Up to this batch, reordering weights that lie close along c costs more than it gains.
+MAX_UNCOPIED_VECTORS = 256
 
 
 def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
@@ -41,7 +43,7 @@ def _choose_product(*layouts: Any) -> Routine:
     plain = all(a.dtype == factors[0].dtype == real and a.strides[1] == real.itemsize for a in (x, y))
     if plain and x.shape[0] <= MAX_GEMV_VECTORS and all(map(_suits_gemv, factors)):
         return _by_gemv(x, y, factors)
-    if in_place_plans.suits([x, y], ks_operands.patterns_of(factors), factors):
+    if takes_in_place(x, y, factors):
         return _in_place(x, y, factors)
     if components.needs_halving(
         ks_operands.patterns_of(factors), real.itemsize, ks_operands.is_batch_last(x)
@@ -50,10 +52,21 @@ def _choose_product(*layouts: Any) -> Routine:
     return _by_tiles(x, y, factors)
 
 
+def takes_in_place(x: Layout, y: Layout, factors: list[Layout]) -> bool:
+    """Whether the product suits the kernel of ``in_place.py``, and repays its copy of the weights."""
+    patterns = ks_operands.patterns_of(factors)
+    return in_place_plans.suits([x, y], patterns, factors) and _copies_weights(factors, x.shape[0])
+
+
+def _copies_weights(factors: list[Layout], batch: int) -> bool:
+    close = all(abs(w.strides[2]) < LINE_BYTES for w in factors)
+    return ks_operands.needs_copy(factors, batch, MAX_UNCOPIED_VECTORS if close else ks_operands.SMALL_BATCH)
+
+
 def _by_tiles(x: Layout, y: Layout, factors: list[Layout]) -> Routine:
     batch, real, patterns = x.shape[0], accumulator(x.dtype), ks_operands.patterns_of(factors)
     tiling = components.cut_into_tiles(patterns, real.itemsize, batch, ks_operands.is_batch_last(x), tiles=2)
-    component, copied = tiling.component_of(patterns), ks_operands.needs_copy(factors, batch)
+    component, copied = tiling.component_of(patterns), _copies_weights(factors, batch)
     description = tiled.describe(
         tiling, [x, y], [ks_operands.block_layout(w) if copied else w for w in factors]
     )

@@ -34,9 +34,9 @@ def scratch_bytes(tiling: Tiling, tiles: int, real: np.dtype) -> int:
     return tiles * tiling.rows * tiling.pitch * real.itemsize + staging
 
 
-def needs_copy(factors: Sequence[Layout], batch: int) -> bool:
+def needs_copy(factors: Sequence[Layout], batch: int, small_batch: int = SMALL_BATCH) -> bool:
     """Whether kernels should read copies of the weights by :func:`in_blocks`."""
-    return batch > SMALL_BATCH or any(
+    return batch > small_batch or any(
         w.dtype != accumulator(w.dtype) or any(stride % w.dtype.itemsize for stride in w.strides)
         for w in factors
     )
