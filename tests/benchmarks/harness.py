@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import nmsparse as nm
+from nmsparse._cpu.runtime.processor import HAS_BFLOAT16_DOT
 
 ROUNDS = 3
 CPU_TURN, GPU_TURN = 0.12, 0.02  # seconds
@@ -35,6 +36,8 @@ class Bench:
     def __init__(self, device, path, tiny=False):
         self.device, self.path, self.tiny = torch.device(device), Path(path), tiny
         self.on_gpu = self.device.type == "cuda"
+        # Without its own instructions, some of PyTorch's bfloat16 products are 400 times slower than float32.
+        self.has_bfloat16 = self.on_gpu or HAS_BFLOAT16_DOT
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.rows, self.missed = [], []
         torch.set_num_threads(numba.config.NUMBA_NUM_THREADS)
@@ -128,6 +131,7 @@ class Bench:
 
     def floor(self, nbytes, flops=0, dtype=torch.float32):
         """The roofline: the longer of moving the bytes and doing the operations, at the measured ceilings."""
+        dtype = dtype if self.has_bfloat16 else torch.float32
         return max(nbytes / self.bandwidth, flops and flops / self._flops(dtype))
 
     def report(self, group, name, **figures):

@@ -17,7 +17,7 @@ MODEL_SET = [
     (32, 2, 2, 16),
 ]
 MONARCH = nm.monarch_patterns(2048, 2048)
-CPU_BATCH, PAPER_BATCH = 4096, 25_088
+SHORT_BATCH, CPU_BATCH, PAPER_BATCH = 64, 4096, 25_088
 SAMPLE_STEP = 31
 MAX_DENSE_WEIGHTS = 2**30
 
@@ -190,6 +190,14 @@ def run_bfloat16(bench):
 
 def run_cpu(bench):
     compare_patterns(bench, "forward", time_forward, torch.float32, mean=4.5, least=1)
+    for pattern in MODEL_SET[3:5] if bench.tiny else MODEL_SET:
+        x, (w,) = operands(bench, [pattern], SHORT_BATCH, torch.float32)
+        calls = {"ours": partial(nm.ks_matmul, x, w), "bmm": partial(by_bmm, x, as_blocks(w), len(w))}
+        assert_close(calls["ours"](), calls["bmm"]())
+        times = bench.compare(calls, one_pool=True)
+        bench.report_times(
+            f"forward, batch {len(x)}", str(pattern), times, speedup=times["bmm"] / times["ours"]
+        )
 
 
 def run_training(bench):
@@ -202,7 +210,8 @@ def run_batch_last(bench):
 
 def run_monarch(bench):
     batch = 40 if bench.tiny else CPU_BATCH
-    time_monarch(bench, batch, torch.bfloat16, training=True)
+    if bench.has_bfloat16:
+        time_monarch(bench, batch, torch.bfloat16, training=True)
     time_monarch(bench, batch, torch.float32, training=False)
     bench.target(
         "Monarch training: dense / ours", time_monarch(bench, batch, torch.float32, training=True), at_least=5

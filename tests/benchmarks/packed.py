@@ -78,11 +78,13 @@ def check(found, expected):
 def dense_products(x, w):
     """PyTorch and NumPy bring a BLAS each, and neither is faster at every size. NumPy's has no half types."""
     peers = {"torch": partial(torch.matmul, x, w.T)}
-    return peers if w.itemsize == 2 else peers | {"numpy": partial(np.matmul, x.numpy(), w.numpy().T)}
+    if w.itemsize == 2:
+        return peers | {"float32": partial(torch.matmul, x.float(), w.float().T)}
+    return peers | {"numpy": partial(np.matmul, x.numpy(), w.numpy().T)}
 
 
 def speed_up(times, name="ours"):
-    return min(times["torch"], times.get("numpy", np.inf)) / times[name]
+    return min(times.get(peer, np.inf) for peer in ("torch", "numpy", "float32")) / times[name]
 
 
 def compare_batch(bench, n, m):
@@ -180,13 +182,17 @@ def run_conversions(bench):
 
 
 def run_batches(bench, dtype):
-    """Each pattern over the dense product in the same dtype, with W and Wᵀ. All share the dense times."""
+    """Each pattern over the fastest dense product, with W and Wᵀ. All share the dense times.
+
+    In bfloat16 that is PyTorch's, in bfloat16 or float32, and it gets a stored transpose for Wᵀ.
+    """
     matrices = {f"{n}:{m}": pruned(bench, n, m, dtype) for n, m in SWEPT_PATTERNS}
     ratios = []
     for transposed, batch in itertools.product((False, True), (1, 32) if bench.tiny else SWEPT_BATCHES):
         calls, x = {}, bench.normal(batch, len(matrices["2:4"][0]), dtype=dtype)
         for name, (w, p) in matrices.items():
             dense, packed = (w.T, p.T) if transposed else (w, p)
+            dense = dense.contiguous() if dtype == torch.bfloat16 else dense
             check(nm.nm_matmul(x, packed)[-8:], x[-8:] @ dense.T)
             calls[name] = partial(nm.nm_matmul, x, packed)
         peers = dense_products(x, dense)
