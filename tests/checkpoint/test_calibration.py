@@ -251,7 +251,7 @@ def test_an_adapter_beside_the_model_is_copied_so_that_the_output_loads(tmp_path
     with pytest.raises(ValueError, match=r"cannot be packed; merge the adapter first"):
         prune_checkpoint(source, tmp_path / "other", 2, 4, packed=True)
     with pytest.raises(ValueError, match=r"no tensor is selected \(4: an adapter"):
-        prune_checkpoint(source / "adapter_model.safetensors", tmp_path / "other", 2, 4)
+        prune_checkpoint(source / "adapter_model.safetensors", tmp_path / "other", 2, 4, method="magnitude")
     (source / "adapter_model.safetensors").rename(source / "adapter_model.bin")
     with pytest.raises(ValueError, match=r"cannot be pruned; merge the adapter first"):
         prune_checkpoint(source, tmp_path / "other", 2, 4, method="magnitude")

@@ -89,7 +89,8 @@ def test_projections_are_pruned_and_the_rest_is_untouched(tmp_path, family):
 def test_a_bare_file_gets_the_selection_of_its_folder(tmp_path, family):
     task, settings, _, count = FAMILIES[family]
     save_model(tmp_path, make_model(family, getattr(transformers, f"AutoModelFor{task}"), **settings))
-    report = prune_checkpoint(tmp_path / "model.safetensors", tmp_path / "out", 4, 8, dry_run=True)
+    file = tmp_path / "model.safetensors"
+    report = prune_checkpoint(file, tmp_path / "out", 4, 8, method="magnitude", dry_run=True)
     assert len(report["pruned"]) == count
 
 

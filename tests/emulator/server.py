@@ -1,6 +1,7 @@
 """A process that runs kernels under one sanitizer. It dies at the first fault, and is started again."""
 
 import atexit
+import ctypes
 import functools
 import os
 import select
@@ -21,7 +22,7 @@ SANITIZER_OPTIONS = {
 class Server:
     def __init__(self, sanitizer):
         self.sanitizer = sanitizer
-        self.arena_file = os.memfd_create("arena")
+        self.arena_file = ctypes.CDLL(None).memfd_create(b"arena", 0)  # conda's Python has none in `os`.
         self.process = None
         atexit.register(self._stop)
 
