@@ -3,6 +3,7 @@
 In a full 4×4 block the columns fall into two pairs, each of which has a weight in all four rows. There are
 three kinds of pair: rows 01|23, 02|13 and 03|12. So four rows of W become three lists, and each list is a
 loop with no branch on the data and with its sums in registers. Zero weights fill a pair that lacks some.
+Other patterns have no such lists, and lose more to mispredicted branches than shared loads save.
 """
 
 from collections.abc import Sequence
