@@ -10,7 +10,7 @@ IN_PLACE = [
     case((2, 80, 272, 1), F32, 299),  # a narrower last panel; inputs in two parts
     case((3, 40, 24, 2), F32, 297),
     case((2, 20, 12, 4), F32, 1030),  # two chunks
-    case((1, 6, 10, 8), F32, 273),
+    case((1, 6, 10, 8), F32, 33),
     case((5, 3, 2, 16), F32, 56),
     case((2, 7, 67, 48), F32, 50),  # copied d-slices, in two parts
     case((6, 128, 128, 4), F32, 275),  # components
@@ -32,7 +32,7 @@ BY_TILES = [
     case((1, 70, 20, 2), F32, 1100, batch_last=True),
     Case(((1, 8, 4, 6), (4, 6, 7, 1)), F32, 592, batch_last=True),
     case((3, 48, 32, 1), F32, 33),  # weights that are not worth a copy
-    case((2, 20, 12, 4), F32, 256),
+    case((2, 24, 12, 4), F32, 256),
 ]
 
 

@@ -21,8 +21,8 @@ from .chunks import for_product, run_chunks
 
 # Up to this batch, most of a tile would be padding.
 MAX_GEMV_VECTORS = 4
-# Up to this batch, reordering weights that lie close along c costs more than it gains.
-MAX_UNCOPIED_VECTORS = 256
+# Up to this batch, reordering weights that lie close along c does not pay, unless the blocks are tiny.
+MAX_UNCOPIED_VECTORS, MIN_UNCOPIED_BLOCK = 256, 16 * 16
 
 
 def plan_ks_matmul(x: Layout, factors: Sequence[Layout], y: Layout) -> Routine:
@@ -59,7 +59,9 @@ def takes_in_place(x: Layout, y: Layout, factors: list[Layout]) -> bool:
 
 
 def _copies_weights(factors: list[Layout], batch: int) -> bool:
-    close = all(abs(w.strides[2]) < LINE_BYTES for w in factors)
+    close = all(
+        abs(w.strides[2]) < LINE_BYTES and w.shape[1] * w.shape[2] >= MIN_UNCOPIED_BLOCK for w in factors
+    )
     return ks_operands.needs_copy(factors, batch, MAX_UNCOPIED_VECTORS if close else ks_operands.SMALL_BATCH)
 
 
