@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 import pytest
 from cupy._core._scalar import CScalar
-from cupy._core.core import assemble_cupy_compiler_options
+from cupy._core.core import compile_with_cache
 from cupy.cuda import compiler
 from packaging.version import Version
 
@@ -34,23 +34,37 @@ class Card:
 class Function:
     shared_size_bytes = 1000
 
+    def __init__(self, cubin, symbol):
+        self.cubin, self.symbol = cubin, symbol
+
     def __call__(self, grid, block, args, *, shared_mem):
         self.launched = grid, block, args, shared_mem
 
 
+class Module(cupy.cuda.Module):
+    """Loading is all that needs the driver."""
+
+    def load(self, cubin):
+        self.cubin = cubin
+
+
 @pytest.fixture
-def functions(monkeypatch):
-    """Compile with CuPy's own options and name lookup, and collect the functions that are loaded."""
+def functions(monkeypatch, tmp_path):
+    """Compile by the call that ``RawModule`` makes, cache in ``tmp_path``, and collect the functions."""
     loaded = []
 
     def raw_module(*, code, options, name_expressions):
-        options = assemble_cupy_compiler_options(options)
-        _, names = compiler.compile_using_nvrtc(code, options, name_expressions=name_expressions)
-        functions = {name: Function() for name in names}
+        module = compile_with_cache(
+            code, options, arch="90", prepend_cupy_headers=False, name_expressions=name_expressions
+        )
+        functions = {name: Function(module.cubin, symbol) for name, symbol in module.mapping.items()}
         loaded.extend(functions.values())
         return types.SimpleNamespace(get_function=functions.__getitem__)
 
+    disk_cache = type(compiler._kernel_cache_backend)(str(tmp_path))
+    monkeypatch.setattr(compiler, "_kernel_cache_backend", disk_cache)
     monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_90", "cubin"))
+    monkeypatch.setattr(compiler.function, "Module", Module)
     monkeypatch.setattr(cupy, "RawModule", raw_module)
     monkeypatch.setattr(cupy.cuda, "Device", Card)
     monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
@@ -124,33 +138,16 @@ def test_the_oldest_cupy_allowed_keeps_templates_in_its_disk_cache():
     assert all(Version(floor) >= Version("14.2") for floor in floors)
 
 
-def test_a_later_process_finds_a_kernel_on_disk(monkeypatch, tmp_path):
-    class Module:
-        """Loading is all that needs the driver."""
-
-        def load(self, cubin):
-            self.cubin = cubin
-
-        def _set_mapping(self, mapping):
-            self.mapping = mapping
-
-    monkeypatch.setattr(compiler.function, "Module", Module)
-    monkeypatch.setattr(
-        compiler, "_kernel_cache_backend", type(compiler._kernel_cache_backend)(str(tmp_path))
-    )
-    monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_90", "cubin"))
+def test_a_later_process_finds_a_kernel_on_disk(functions, monkeypatch):
     kernel = driver.kernel("partial_sums.cu", "add_partials", BF16, 256, 1)
-    options = assemble_cupy_compiler_options(driver.COMPILE_OPTIONS)
-    build = functools.partial(
-        compiler._compile_with_cache_cuda,
-        driver.source(kernel.file),
-        options,
-        "90",
-        name_expressions=[kernel.expression],
-    )
-    first = build()
+    driver.load(kernel)
+    driver._load.cache_clear()
+    driver._compile.cache_clear()
     monkeypatch.delattr(compiler, "_compile_using_nvrtc_no_warning")
-    assert vars(build()) == vars(first)
+    driver.load(kernel)
+    compiled, found = functions
+    assert compiled.symbol.encode() in compiled.cubin
+    assert (found.cubin, found.symbol) == (compiled.cubin, compiled.symbol)
 
 
 def test_each_header_is_pasted_in_once():
