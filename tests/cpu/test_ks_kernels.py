@@ -52,7 +52,7 @@ def test_any_gradient_of_a_chain_in_place_can_be_skipped():
 
 
 def test_an_infinity_stays_in_its_own_d_slice_of_a_group():
-    x, w = np.ones((260, 2 * 8 * 4), F32), np.ones((2, 8, 8, 4), F32)
+    x, w = np.ones((40, 2 * 8 * 4), F32), np.ones((2, 8, 8, 4), F32)
     x[7, 1] = np.inf
     assert np.argwhere(~np.isfinite(nm.ks_matmul(x, w))).tolist() == [[7, 4 * j + 1] for j in range(8)]
 

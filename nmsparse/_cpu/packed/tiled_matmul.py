@@ -254,9 +254,8 @@ def _add_panels(item: Item, first: int, inputs: int, real: Any) -> None:
         skips = width >= plan.skips_from * lanes_of(real)
         for k in range(0, inputs, plan.depth):
             w_panel = weight_panel(item, inputs, k, real)
-            if (
-                skips and tile == first_tile
-            ):  # Only the last can be narrower, so if any skips, the first does.
+            # Only the last tile can be narrower, so if any skips, the first does.
+            if skips and tile == first_tile:
                 fill_masks(item, w_panel, k)
             following = tile, first + k + w_panel.depth
             if k + w_panel.depth == inputs:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def plan_wrapped_matmul(
     fits = max(math.lcm(left.shape[1], packed.scheme.m), right.shape[1]) <= MAX_SIDE
     planner = None if suits_amx(x, y) else choose_planner(x, packed, transposed)
     if fits and planner in (plan_tiled, plan_paired):
-        in_tiles = plan_tiled if planner is plan_tiled else plan_paired
+        in_tiles: Any = planner  # These two also take the factors.
         fused = in_chunks(lambda x, y: in_tiles(x, packed, y, transposed, (left, right)), x, y)
         return lambda x, left, values, bitmap, right, y: fused(x, values, bitmap, y, left, right)
     if fits and planner is plan_gemv:
