@@ -72,6 +72,8 @@ def products():
         w, mask = sparse((270, 211), n, m, dtype, full=0.999)
         for batch in 1, 2, 7, 9, 30, 40, 300:
             check_products(cpu, w, mask, packed_on(cpu, w, mask, n, m), batch)
+    w, mask = sparse((70, 320), 2, 4, F32, full=1)
+    check_products(cpu, w, mask, packed_on(cpu, w, mask, 2, 4), 1)
     for batch in 1, 7, 40:
         wrapped((72, 40), (8, 5)).check_products(cpu, batch)
         wrapped((16, 16), (2, 8), dtype=BF16).check_products(cpu, batch, F32)
@@ -83,7 +85,7 @@ def kronecker():
             ks_routes.check(case)
 
 
-if __name__ == "__main__":
+def main():
     for name in sys.argv[1:]:
         globals()[name]()
     print(processor.HAS_AVX2, processor.HAS_AVX512)

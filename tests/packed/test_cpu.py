@@ -358,12 +358,22 @@ def test_pytorchs_threads_are_left_alone_where_a_fork_cannot_be_seen(monkeypatch
         assert pool.apply_async(results).get(timeout=120) == first
 
 
-def run_for(name, features, *checks):
-    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "tests.packed.other_processor", *checks]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+def run_checks(checks, prelude="", **variables):
+    program = f"{prelude}\nfrom tests.packed import other_processor\nother_processor.main()"
+    command = [sys.executable, "-c", program, *checks]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
+
+
+def run_for(name, features, *checks):
+    return run_checks(checks, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
+@pytest.mark.skipif(processor.HAS_BFLOAT16_DOT or not processor.HAS_AVX2, reason="needs AVX2 without BF16")
+def test_avx512_by_its_twins():
+    found = run_checks(["registers", "products", "kronecker"], "import tests.cpu.avx512_twins")
+    assert found == ["True", "True"]
 
 
 @pytest.mark.skipif(not processor.HAS_AVX512, reason="the other tests run on AVX2 or less")
