@@ -137,7 +137,7 @@ class KSLinear(MaskedLinear):
         self.masks = None
 
     def _is_ordinary(self, weight: Tensor | None) -> bool:
-        return _signature.read(weight) == _signature.encode(_signature.CHAIN, len(self.patterns))
+        return _signature.matches(weight, _signature.encode(_signature.CHAIN, len(self.patterns)))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         follow_checkpoint(self, state, prefix)

@@ -108,7 +108,9 @@ class PackedBase(StructuredLinear):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         encoding = encoding_for((self.out_features, self.in_features), self.scheme)
-        is_signed = prefix + "weight" in state and state[prefix + "weight"].ndim == 0
+        signature = state.get(prefix + "weight")
+        # A half type rounds the signatures of some patterns to one number.
+        is_signed = signature is not None and signature.ndim == 0 and not signature.is_floating_point()
         for own, stored in encoding.keys("weight").items():
             tensor = state.get(prefix + stored)
             if tensor is not None and tensor.ndim > 1 and tensor.numel() and prefix + own not in state:

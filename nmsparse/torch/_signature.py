@@ -6,6 +6,7 @@ A dense layer fails on its shape, and another of ours on its value. It is a scal
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # State dicts hold these numbers, so add new kinds at the end.
@@ -28,6 +29,16 @@ def describe(signature: int) -> str:
     return _DESCRIPTIONS.get(kind, "an unknown kind of layer").format(*divmod(settings, 100))
 
 
-def read(stored: Any) -> int | None:
-    """The signature in a state dict's ``weight``, even if that was averaged with its like."""
-    return round(stored.item()) if isinstance(stored, Tensor) and stored.ndim == 0 else None
+def describe_stored(stored: Tensor) -> str:
+    if stored.ndim:
+        return f"a matrix of shape {tuple(stored.shape)}"
+    return "another kind of layer" if stored.is_floating_point() else describe(int(stored))
+
+
+def matches(stored: Any, signature: int) -> bool:
+    """Whether a state dict's ``weight`` is this one, even if averaged with its like or cast to 16 bits."""
+    if not isinstance(stored, Tensor) or stored.ndim:
+        return False
+    halves = (torch.float16, torch.bfloat16) if stored.is_floating_point() else ()
+    rounded = [torch.tensor(signature, dtype=dtype, device="cpu").item() for dtype in halves]
+    return round(stored.item()) in (signature, *rounded)

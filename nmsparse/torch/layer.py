@@ -54,7 +54,7 @@ class StructuredLinear(MaskOwner, nn.Linear):
             return
         # PEFT and torch.func put back what they have taken from the layer or its state dict.
         is_own = isinstance(value, LazyWeight) and value.matrix == self._whole_matrix
-        if not is_own and _signature.read(value) != self.signature():
+        if not is_own and not _signature.matches(value, self.signature()):
             raise RuntimeError(WRITE_ERROR)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -80,11 +80,10 @@ class StructuredLinear(MaskOwner, nn.Linear):
     def _check_signature(self, state: dict[str, Any], prefix: str) -> None:
         stored = state.get(prefix + "weight")
         # save_pretrained stores an empty one, which Trainer meets when it resumes.
-        if stored is not None and stored.numel() and (found := _signature.read(stored)) != self.signature():
-            kind = f"a matrix of shape {tuple(stored.shape)}" if found is None else _signature.describe(found)
+        if stored is not None and stored.numel() and not _signature.matches(stored, self.signature()):
             raise RuntimeError(
-                f"{prefix}weight in the state dict is {kind}, but the model has "
-                f"{_signature.describe(self.signature())} there; build the model as it was saved, and "
+                f"{prefix}weight in the state dict is {_signature.describe_stored(stored)}, but the model "
+                f"has {_signature.describe(self.signature())} there; build the model as it was saved, and "
                 "convert it after loading. To resume after a dense finish, call finish_dense before loading"
             )
 

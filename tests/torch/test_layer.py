@@ -81,6 +81,24 @@ def test_no_kind_takes_the_state_dict_of_another_even_if_not_strict():
             target.load_state_dict(source.state_dict(), strict=False)
 
 
+@kinds
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_widened", [False, True])
+def test_a_state_dict_cast_whole_to_a_half_type(kind, dtype, is_widened):
+    model, twin = make(kind).to(dtype).float(), make(kind)
+    state = {key: value.to(dtype) for key, value in model.state_dict().items()}
+    state = {key: value.float() if is_widened else value for key, value in state.items()}
+    for other in CONVERTS.keys() - {kind}:
+        with pytest.raises(RuntimeError, match="is another kind of layer, but the model has"):
+            make(other).load_state_dict(state, strict=False)
+    if kind in ("packed", "wrapped"):
+        with pytest.raises(ValueError, match="bitmap has dtype"):
+            twin.load_state_dict(state)
+    else:
+        twin.load_state_dict(state)
+        assert torch.equal(twin(X), model(X))
+
+
 @pytest.mark.parametrize("is_signed", [True, False])
 def test_values_for_groups_of_4_are_not_read_in_groups_of_16(is_signed):
     masked = nmt.TransposableSparseLinear(16, 16)
