@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ..packed import encodings
 from ..packed.encodings import Encoding
-from ..torch import KSLinear
+from ..torch import KSLinear, _signature
 from ..torch._compat import HIDDEN_CHILDREN
 from ..torch._masked_layer import MaskedLinear, was_masked
 from ..torch.dense import dense_weight, is_conv1d, is_dense, is_in_place_of_conv1d
@@ -58,7 +58,7 @@ def _prepare(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
     layers, corrections = _sort_layers(model, places)
     given = arguments.get("state_dict")
     if given is not None or not arguments.get("distributed_checkpoint"):
-        state = dict(model.state_dict() if given is None else given)
+        state = dict(model.state_dict()) if given is None else _fitted(given, layers)
         _store_finished(state, model, places)
         for path, placeholder in corrections.items() if state else ():
             state.pop(f"{path}.weight", None)
@@ -127,6 +127,24 @@ def _sort_layers(
                 f"{type(place).__name__} there, which cannot take its weights"
             )
     return layers, weights
+
+
+def _fitted(given: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear]) -> dict[str, Tensor]:
+    """The caller's state dict, if it is one of these layers, with a cast of their integers undone."""
+    state = dict(given)
+    for path, layer in layers.items():
+        weight = state.get(f"{path}.weight")
+        if weight is not None and not _signature.matches(weight, layer.signature()):
+            raise ValueError(
+                f"{path}.weight in state_dict is {_signature.describe_stored(weight)}, but the model has "
+                f"{_signature.describe(layer.signature())} there; save it from the model that it belongs to"
+            )
+        for key, own in layer.named_buffers(path):
+            if key in state and state[key].is_floating_point() and not own.is_floating_point():
+                state[key] = given[key].to(own.dtype)
+                if not torch.equal(state[key].to(given[key].dtype), given[key]):
+                    raise ValueError(f"{key} in state_dict has values that {own.dtype} cannot hold")
+    return state
 
 
 def _visible_parts(name: str) -> list[str]:

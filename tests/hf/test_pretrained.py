@@ -256,6 +256,28 @@ def test_any_mix_of_layers_comes_back_and_trains_on(tmp_path, model_type, size):
     assert "quantization_config" not in read(tmp_path / "first")[0]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_state_dict_that_was_cast_whole_is_saved(tmp_path, dtype):
+    model = make_mixed("gpt2")[0].to(dtype).float()
+    model.save_pretrained(tmp_path, state_dict={k: v.to(dtype) for k, v in model.state_dict().items()})
+    assert_close(dict(load(tmp_path).state_dict()), dict(model.state_dict()), atol=0, rtol=0)
+
+
+def test_a_state_dict_that_does_not_fit_the_layers_is_not_saved(llama, tmp_path):
+    dense, packed = map(load, llama)
+    other, own = load(llama[0]), packed.state_dict()
+    nmt.swap_linear_layers(other, partial(nmt.PackedLinear.from_dense, n=8, m=16))
+    bitmap = DOWN.replace("weight", "bitmap")
+    for state, message in (
+        (dense.state_dict(), "is a matrix of shape"),
+        (other.state_dict(), "is a packed 8:16 layer, but the model has a packed 2:4 layer"),
+        (own | {bitmap: own[bitmap] + 0.5}, "has values that torch.uint8 cannot hold"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            packed.save_pretrained(tmp_path, state_dict=state)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_layer_put_in_by_hand_keeps_its_bias(tmp_path):
     model = make_model("llama")
     model.model.layers[0].mlp.up_proj = nmt.MonarchLinear(32, 48)
