@@ -10,12 +10,13 @@ from typing import Any
 from .._core.extras import needs_extra
 
 with needs_extra("llm", "nmsparse.transformers"):
-    from .._hf import import_guard, loading, saving, sealing
+    from .._hf import import_guard, loading, saving, sealing, undescribed
     from ._callback import AdvanceCallback
 
 import_guard.register()
 loading.register()
 saving.register()
+undescribed.register()
 if importlib.util.find_spec("peft"):
     from .._hf import adapters
     from . import _lora

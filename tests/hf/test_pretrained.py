@@ -384,12 +384,32 @@ def test_a_class_that_needs_more_than_a_config_is_saved(tmp_path):
     assert_close(dict(Demanding.from_pretrained(tmp_path, 1).state_dict()), dict(model.state_dict()))
 
 
-def test_a_model_that_accelerate_saved_does_not_load_as_a_dense_one(llama, tmp_path):
+def test_a_model_that_accelerate_saved_does_not_load_as_a_dense_one(llama, tmp_path, monkeypatch):
     model = load(llama[1])
     accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
     model.config.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+    with pytest.raises(RuntimeError, match="nothing describes them"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
+    report = transformers.modeling_utils.log_state_dict_report
+    monkeypatch.setattr(transformers.modeling_utils, "log_state_dict_report", report.__wrapped__)
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):  # as without our import
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("auto_class", [AutoModelForCausalLM, transformers.AutoModel])
+@pytest.mark.parametrize(
+    "convert", [to_packed, to_wrapped, nmt.TransposableSparseLinear.from_dense, nmt.MonarchLinear.from_dense]
+)
+def test_layers_that_nothing_describes_are_never_made_up(tmp_path, convert, auto_class):
+    model = make_model("llama")
+    nmt.swap_linear_layers(model, convert, include=["layers.0.mlp.down_proj"])
+    model.save_pretrained(tmp_path / "ours")
+    config, signed = model.config.to_diff_dict(), model.state_dict()
+    unsigned = {key: value for key, value in signed.items() if key != DOWN}
+    for state in signed, unsigned, model.model.state_dict(), read(tmp_path / "ours")[1]:
+        folder = write(tmp_path / "other", config, {key: value.clone() for key, value in state.items()})
+        with pytest.raises(RuntimeError, match=r"layers\.0\.mlp\.down_proj, but nothing describes them"):
+            auto_class.from_pretrained(folder, ignore_mismatched_sizes=True)
 
 
 @pytest.mark.parametrize("head", [[], ["lm_head"]])

@@ -120,7 +120,7 @@ def test_an_adapter_that_was_trained_without_a_mask_gets_none(kind, tmp_path):
 
 def test_a_base_that_was_saved_from_under_an_adapter_does_not_load(tmp_path):
     tuned(make_base("llama", "packed")[0], "llama").get_base_model().save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+    with pytest.raises(RuntimeError, match="nothing describes them"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
