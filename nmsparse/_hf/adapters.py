@@ -7,7 +7,7 @@ from typing import Any
 from peft import LoraConfig, PeftModel
 from torch import nn
 
-from ..torch._pretrained import NO_FOLDER, was_changed
+from ..torch._pretrained import NO_FOLDER, disown_source, was_changed
 from ..torch.layer import StructuredLinear
 from .patching import patch
 from .versions import PEFT
@@ -35,7 +35,12 @@ def register(around: Callable[[Any, nn.Module, str], AbstractContextManager[None
         _check_base(peft_config, self)  # Prompt tuning injects nothing.
         return add(self, adapter_name, peft_config, *args, **kwargs)
 
+    def save_pretrained(save: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        disown_source(self)
+        return save(self, *args, **kwargs)
+
     patch(BaseTuner, "inject_adapter", inject_adapter)
+    patch(PeftModel, "save_pretrained", save_pretrained)
     patch(PeftModel, "add_adapter", add_adapter)
 
 

@@ -19,6 +19,7 @@ from ..packed.encodings import Encoding
 from ..torch import KSLinear, _signature
 from ..torch._compat import HIDDEN_CHILDREN
 from ..torch._masked_layer import MaskedLinear, was_masked
+from ..torch._pretrained import disown_source
 from ..torch.dense import dense_weight, is_conv1d, is_dense, is_in_place_of_conv1d
 from ..torch.layer import StructuredLinear
 from .layer_entries import LAYERS, describe_layer, layer_class
@@ -37,6 +38,8 @@ def register() -> None:
 
 
 def _save_pretrained(save: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _saves_only_adapters(model):
+        disown_source(model)
     has_layers = any(isinstance(each, StructuredLinear) or was_masked(each) for each in model.modules())
     if not has_layers or _saves_only_adapters(model):
         with _described(model.config, None):

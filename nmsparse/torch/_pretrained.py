@@ -39,6 +39,14 @@ def was_changed(model: nn.Module) -> bool:
     return any(_CHANGED in vars(module) for module in model.modules())
 
 
+def disown_source(model: nn.Module) -> None:
+    """Call before adapters are saved: a change to a part does not reach them. A user's own name stays."""
+    sources = {vars(module).get("name_or_path") for module in model.modules()}
+    for config in model.peft_config.values() if any(sources) and was_changed(model) else ():
+        if config.base_model_name_or_path in sources:
+            config.base_model_name_or_path = NO_FOLDER
+
+
 def _model_class() -> type | None:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ._compat import has_hooks
+from ._pretrained import note_change
 from ._step_checks import note_replacement
 from .layer import StructuredLinear
 
@@ -84,6 +85,8 @@ def materialize(layer: nn.Module, source: nn.Module, weights: dict[str, Tensor])
             layer.bias.copy_(source.bias).requires_grad_(source.bias.requires_grad)
     layer.replaces_conv1d = is_in_place_of_conv1d(source)
     note_replacement(source, layer)
+    if not next(source.parameters()).is_meta:  # or else the model is yet to be loaded
+        note_change(layer)
 
 
 def has_trainable_weight(layer: nn.Module) -> bool:

@@ -196,6 +196,30 @@ def test_an_adapter_of_a_model_that_was_changed_in_memory_never_meets_its_source
     assert "changed in memory" not in (tmp_path / "adapter/README.md").read_text().split("---")[1]
 
 
+CHANGES_TO_A_PART = {
+    "swapped": lambda mlp: nmt.swap_linear_layers(mlp, nmt.PackedLinear.from_dense),
+    "pruned": lambda mlp: nmt.prune_module(mlp, [torch.randn(256, 32)], 2, 4, method="magnitude"),
+    "by hand": lambda mlp: setattr(mlp, "up_proj", nmt.MonarchLinear.from_dense(mlp.up_proj)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+@pytest.mark.parametrize("change", CHANGES_TO_A_PART)
+@pytest.mark.parametrize("by_peft", [True, False])
+def test_nor_does_one_whose_model_was_changed_after_it_was_added(change, by_peft, tmp_path):
+    base = saved_and_loaded(make_model("llama"), tmp_path / "dense")
+    config = CONFIGS["lora"](task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, config) if by_peft else base.add_adapter(config) or base
+    CHANGES_TO_A_PART[change](base.model.layers[0].mlp)
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises((OSError, ValueError), match="changed in memory"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+    model.peft_config["default"].base_model_name_or_path = "ours/pruned"
+    model.save_pretrained(tmp_path / "adapter")
+    assert peft.LoraConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == "ours/pruned"
+
+
 @pytest.mark.parametrize(
     ("kind", "other", "found"),
     [
