@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import psutil
 import pytest
+import safetensors.torch
 import transformers
 
 from nmsparse.checkpoint import check_checkpoint, pack_checkpoint, prune_checkpoint, unpack_checkpoint
@@ -128,6 +129,17 @@ def test_what_only_looks_public_is_not_written(llama, out, name, fields):
     edit(llama / name, **fields)
     prune_checkpoint(llama, out, 2, 4, method="magnitude")
     assert b"secret" not in b"".join(contents(out).values())
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_paths_in_a_shards_metadata_are_not_carried_on(llama, out, packed):
+    kept = {"format": "pt", "url": "https://example.org/a/b", "base": "owner/model", "note": "1/2 / 3: a"}
+    paths = "/home/secret/data", "~/secret", r"C:\secret\x", r"\\secret\share", "--data=/secret"
+    private = {f"path{number}": path for number, path in enumerate([*paths, json.dumps({"in": paths[0]})])}
+    safetensors.torch.save_file(make_model("llama").state_dict(), llama / "model.safetensors", kept | private)
+    prune_checkpoint(llama, out, 2, 4, method="magnitude", packed=packed)
+    with safetensors.safe_open(out / "model.safetensors", "pt") as file:
+        assert {key: text for key, text in file.metadata().items() if key != "nmsparse"} == kept
 
 
 def test_what_an_older_report_gave_away_is_not_carried_on(tmp_path, out):

@@ -19,7 +19,7 @@ from ..read.source import Checkpoint
 from ..read.tensors import CONFIG_KEY, Tensor
 from .destination import Destination
 from .magnitude import by_magnitude
-from .privacy import without_paths
+from .privacy import public_metadata, without_paths
 from .report import MULTIPLIED_OUT, make_report
 from .writer import FileJob, write_file, write_files
 
@@ -157,7 +157,7 @@ class Assembly:
             for slot in tensor.slots(self._encodings.get(tensor.name))
         }
         metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-        metadata = {key: value for key, value in metadata.items() if key != METADATA_KEY}
+        metadata = {key: value for key, value in public_metadata(metadata).items() if key != METADATA_KEY}
         metadata |= {"total_size": sum(slot.nbytes for slot in homes)} | index_metadata(self._crcs)
         return index | {
             "metadata": metadata,
@@ -167,6 +167,6 @@ class Assembly:
 
 def _others_metadata(shard: Shard) -> dict[str, str] | None:
     """What its header holds beside our description, which the writer makes anew."""
-    if not shard.metadata or METADATA_KEY not in shard.metadata:
+    if not shard.metadata:
         return shard.metadata
-    return {key: text for key, text in shard.metadata.items() if key != METADATA_KEY} or None
+    return {key: text for key, text in public_metadata(shard.metadata).items() if key != METADATA_KEY} or None

@@ -1,5 +1,7 @@
 """Keeping the user's paths and text out of what a job writes, so that its result can be uploaded."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from ..._calibration.options import PROMPTS
@@ -10,6 +12,8 @@ from ..read.hub import is_hub_name
 # Libraries note in their configurations where a model or a tokenizer was loaded from.
 _ORIGIN_KEYS = ("name_or_path", "_name_or_path")
 _FILE_KEYS = ("_file", "cache_dir")
+# An absolute path, alone or among a trainer's options or JSON. A URL's slashes follow a colon.
+_LOCAL_PATH = re.compile(r"""(?:^|[\s"'=])(?:~?/[\w.]|[A-Za-z]:[\\/]|\\\\\w)""")
 
 
 def public_report(report: Report) -> Report:
@@ -32,6 +36,11 @@ def without_paths(config: Any, *, has_own_code: bool = False) -> Any:
         for key, value in config.items()
         if not (isinstance(value, str) and value and _is_path(key, value, has_own_code))
     }
+
+
+def public_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A shard's or an index's, without the entries that name a local path. No loader follows those."""
+    return {key: value for key, value in metadata.items() if not _LOCAL_PATH.search(str(value))}
 
 
 def _is_path(key: str, value: str, has_own_code: bool) -> bool:
