@@ -2,6 +2,7 @@ import pytest
 from cuda import pathfinder
 from hypothesis import HealthCheck, settings
 
+from nmsparse._core.arrays import cuda
 from nmsparse._dispatch import plans
 from tests import devices, emulator
 
@@ -25,9 +26,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_earlier_plans():
-    """A test may replace what a planner reads."""
+def _nothing_remembered():
+    """A test may replace what a planner reads, or make CuPy seem to have reached a GPU."""
     plans.find_plan.cache_clear()
+    cuda._working.clear()
 
 
 CUDA_DEVICES = [
