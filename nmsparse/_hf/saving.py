@@ -137,7 +137,8 @@ def _fitted(given: Mapping[str, Tensor], layers: Mapping[str, StructuredLinear])
     state = dict(given)
     for path, layer in layers.items():
         weight = state.get(f"{path}.weight")
-        if weight is not None and not _signature.matches(weight, layer.signature()):
+        is_signed = weight is not None and weight.numel() and f"{path}.weight_bitmap" not in state
+        if is_signed and not _signature.matches(weight, layer.signature()):
             raise ValueError(
                 f"{path}.weight in state_dict is {_signature.describe_stored(weight)}, but the model has "
                 f"{_signature.describe(layer.signature())} there; save it from the model that it belongs to"

@@ -135,7 +135,9 @@ def test_what_only_looks_public_is_not_written(llama, out, name, fields):
 def test_paths_in_a_shards_metadata_are_not_carried_on(llama, out, packed):
     kept = {"format": "pt", "url": "https://example.org/a/b", "base": "owner/model", "note": "1/2 / 3: a"}
     paths = "/home/secret/data", "~/secret", r"C:\secret\x", r"\\secret\share", "--data=/secret"
-    private = {f"path{number}": path for number, path in enumerate([*paths, json.dumps({"in": paths[0]})])}
+    private = {f"path{number}": path for number, path in enumerate([*paths, json.dumps(paths)])}
+    kept["config"] = json.dumps({"model": {"width": 8}, "tokens": ["/a"]})
+    private["config"] = json.dumps({"model": {"width": 8, "source": paths[0]}, "tokens": ["/a"]})
     safetensors.torch.save_file(make_model("llama").state_dict(), llama / "model.safetensors", kept | private)
     prune_checkpoint(llama, out, 2, 4, method="magnitude", packed=packed)
     with safetensors.safe_open(out / "model.safetensors", "pt") as file:

@@ -263,6 +263,12 @@ def test_a_state_dict_that_was_cast_whole_is_saved(tmp_path, dtype):
     assert_close(dict(load(tmp_path).state_dict()), dict(model.state_dict()), atol=0, rtol=0)
 
 
+def test_a_state_dict_in_the_stored_form_is_saved(mixed, tmp_path):
+    model = load(mixed)
+    model.save_pretrained(tmp_path, state_dict=read(mixed)[1])
+    assert_same_logits(model, load(tmp_path))
+
+
 def test_a_state_dict_that_does_not_fit_the_layers_is_not_saved(llama, tmp_path):
     dense, packed = map(load, llama)
     other, own = load(llama[0]), packed.state_dict()

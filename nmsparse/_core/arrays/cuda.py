@@ -109,7 +109,7 @@ def pytorch_allocator(cupy: ModuleType, device: int) -> Callable[[int], Any]:
 def use_allocator(cupy: ModuleType, allocator: Any) -> Callable[[], None]:
     """Set this thread's allocator, and return a function that restores the former one.
 
-    The package's only use of CuPy's private names has passed on 14.2 and 14.3. They only save time.
+    Only here does the package use CuPy's private names, which 14.2 and 14.3 have. They only save time.
     """
     memory = cupy.cuda.memory
     try:

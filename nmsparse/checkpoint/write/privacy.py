@@ -1,7 +1,9 @@
 """Keeping the user's paths and text out of what a job writes, so that its result can be uploaded."""
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..._calibration.options import PROMPTS
@@ -39,8 +41,21 @@ def without_paths(config: Any, *, has_own_code: bool = False) -> Any:
 
 
 def public_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """A shard's or an index's, without the entries that name a local path. No loader follows those."""
-    return {key: value for key, value in metadata.items() if not _LOCAL_PATH.search(str(value))}
+    """A shard's or an index's, without the entries that name a local path.
+
+    Some loaders keep a configuration there as JSON, which loses only such entries of its own.
+    """
+    public = {}
+    for key, value in metadata.items():
+        if isinstance(value, dict):
+            public[key] = public_metadata(value)
+        elif not isinstance(value, str) or not _LOCAL_PATH.search(value):
+            public[key] = value
+        else:
+            with suppress(ValueError, RecursionError):
+                if isinstance(config := json.loads(value), dict):
+                    public[key] = json.dumps(public_metadata(config))
+    return public
 
 
 def _is_path(key: str, value: str, has_own_code: bool) -> bool:
