@@ -45,7 +45,7 @@ def public_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
     Some loaders keep a configuration there as JSON, which loses only such entries of its own.
     """
-    public = {}
+    public: dict[str, Any] = {}
     for key, value in metadata.items():
         if isinstance(value, dict):
             public[key] = public_metadata(value)
