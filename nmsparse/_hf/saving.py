@@ -38,10 +38,9 @@ def register() -> None:
 
 
 def _save_pretrained(save: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _saves_only_adapters(model):
+    if only_adapters := _saves_only_adapters(model):
         disown_source(model)
-    has_layers = any(isinstance(each, StructuredLinear) or was_masked(each) for each in model.modules())
-    if not has_layers or _saves_only_adapters(model):
+    if only_adapters or not any(isinstance(m, StructuredLinear) or was_masked(m) for m in model.modules()):
         with _described(model.config, None):
             return save(model, *args, **kwargs)
     call = inspect.signature(save).bind(model, *args, **kwargs)

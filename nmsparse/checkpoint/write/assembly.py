@@ -156,8 +156,7 @@ class Assembly:
             for tensor in job.tensors
             for slot in tensor.slots(self._encodings.get(tensor.name))
         }
-        metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-        metadata = {key: value for key, value in public_metadata(metadata).items() if key != METADATA_KEY}
+        metadata = _carried_over(index["metadata"]) if isinstance(index.get("metadata"), dict) else {}
         metadata |= {"total_size": sum(slot.nbytes for slot in homes)} | index_metadata(self._crcs)
         return index | {
             "metadata": metadata,
@@ -166,7 +165,11 @@ class Assembly:
 
 
 def _others_metadata(shard: Shard) -> dict[str, str] | None:
-    """What its header holds beside our description, which the writer makes anew."""
     if not shard.metadata:
         return shard.metadata
-    return {key: text for key, text in public_metadata(shard.metadata).items() if key != METADATA_KEY} or None
+    return _carried_over(shard.metadata) or None
+
+
+def _carried_over(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What a header or an index holds beside local paths and our own entry, which is made anew."""
+    return public_metadata({key: value for key, value in metadata.items() if key != METADATA_KEY})
